@@ -1,0 +1,141 @@
+"""What every method is: a recipe that answers a batch, and then may learn from it."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, get_origin, get_type_hints
+
+import torch
+from pydantic import create_model
+from torch import Tensor
+
+from ottad.adapt.allowance import Allowance
+from ottad.adapt.optim import Descent
+from ottad.adapt.state import Stateful
+from ottad.adapt.weights import Student, WeightSet
+from ottad.config.loader import validate
+from ottad.config.schema import AdaptConfig, Section
+from ottad.model import norms
+from ottad.model.backbone import Backbone
+
+
+@dataclass(frozen=True)
+class Output:
+    logits: Tensor
+    images: Tensor | None = None  # what the network saw, if the method changed the input
+    corrections: Sequence[str | None] = ()  # and the name of each frame's change
+    frozen: bool = False  # the source network's own answers, so the watchdog has nothing to check
+
+
+Steps = Generator[Output, None, None]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The most passes that a batch needs, in frames. A method may run more only if its allowance has them.
+
+    Budgets are planned on this, and charged the real count.
+    """
+
+    serve: float  # forward, when it isn't learning
+    forward: float = 0  # further forward, when it is
+    backward: float = 0
+    graph: float | None = None  # frames in autograd graphs at once, if fewer than `backward`
+
+
+class Adapter(Stateful):
+    """Subclasses set the class attributes, build their parts in `setup` and write `step`.
+
+    An attribute annotated with a range from `ottad.config.schema`, such as `Fraction`, is an option in YAML.
+    """
+
+    paper = ""
+    rationed: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
+    refines: tuple[str, ...] = ()  # names of what it does to the network's output
+    trains: norms.Trainable = "norm"
+    optimizer = "sgd"
+    lr = 2.5e-4
+    lr_batch: int | None = 64  # the batch that `lr` suits; None: never rescaled
+    weight_decay = 0.0
+    statistics = norms.BATCH
+    shared: tuple[str, ...] = ("model", "config", "allowance")
+
+    def __init__(self, model: Backbone, config: AdaptConfig, allowance: Allowance | None = None) -> None:
+        self.model, self.config, self.allowance = model, config, allowance or Allowance(model)
+        vars(self).update(self.checked_options(config))
+        if config.trainable and self.trains != "none" and (self.trains, config.trainable) != ("low", "norm"):
+            self.trains = config.trainable
+        self.random = torch.Generator().manual_seed(config.seed)
+        self.student = Student(model, norms.trainable_names(model.net, self.trains))
+        self.descent = self.new_descent(self.student.parameters)
+        self.updates = 0
+        self.setup()
+
+    @classmethod
+    def options(cls) -> dict[str, tuple[Any, Any]]:
+        """Each option's type and default."""
+        hints = get_type_hints(cls, include_extras=True)
+        return {name: (hint, getattr(cls, name)) for name, hint in hints.items() if get_origin(hint) is Annotated}
+
+    @classmethod
+    def checked_options(cls, config: AdaptConfig) -> dict[str, Any]:
+        if not config.options:
+            return {}
+        fields: dict[str, Any] = cls.options()
+        schema = create_model("Options", __base__=Section, **fields)
+        return validate(schema, config.options, under="adapt.options").model_dump(exclude_unset=True)
+
+    def new_descent(self, parameters: list[Tensor]) -> Descent:
+        lr, lr_batch = (self.config.lr, None) if self.config.lr else (self.lr, self.lr_batch)
+        kind = self.config.optimizer or self.optimizer
+        return Descent(parameters, kind, lr, lr_batch, self.weight_decay, self.model.loss_scale)
+
+    def setup(self) -> None:
+        """Build the method's own parts."""
+
+    def step(self, x: Tensor, learn: bool) -> Steps:
+        """Yield one `Output` for `x`, (B, 3, H, W) in [0, 1].
+
+        Code after the `yield` runs once the output is published, and only if `learn` is true and the
+        watchdog agrees. Without `learn`, no weights may change.
+        """
+        raise NotImplementedError
+
+    def cost(self, n: int) -> Cost:
+        return Cost(n, backward=0 if self.trains == "none" else n)
+
+    def flops(self, n: int, learn: bool) -> float:
+        """`cost`, in counted FLOPs."""
+        cost, backward = self.cost(n), self.model.backward_flops(list(self.student.trained))
+        return (cost.serve + learn * cost.forward) * self.model.forward_flops + learn * cost.backward * backward
+
+    def reserved_bytes(self) -> int:
+        """The most that the method's banks and queues will grow to."""
+        return 0
+
+    def activity(self) -> tuple[str, str]:
+        """What it is doing, and why, for status."""
+        return ("idle", "this method doesn't learn") if not self.updates else ("learning", "it updates whenever it may")
+
+    @property
+    def answering(self) -> WeightSet:
+        """The weights whose answers are published."""
+        return self.student
+
+    def beyond_weights(self) -> list[str]:
+        """What its answers depend on that exported weights don't hold."""
+        uses_batch = self.model.statistic_names and self.statistics.mix and not self.statistics.track
+        return ["BatchNorm's use of each batch's own statistics"] * bool(uses_batch) + [*self.refines]
+
+    def logits(self, x: Tensor, grad: bool = False) -> Tensor:
+        return self.student(x, self.statistics, grad=grad).logits
+
+    def descend(self, loss: Tensor, frames: int) -> bool:
+        """One optimiser step, unless the loss or its gradient is not finite. The mean of nothing isn't."""
+        stepped = self.descent.gradients(loss) and self.descent.step(frames)
+        self.updates += stepped
+        return stepped
+
+    def restart(self) -> None:
+        """Back to the source weights, with a new optimiser."""
+        self.student.reset()
+        self.descent.forget()

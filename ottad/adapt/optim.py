@@ -1,0 +1,65 @@
+"""The optimiser step, plain and sharpness-aware."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from ottad.adapt.state import Stateful
+
+_KINDS: dict[str, tuple[Any, dict[str, Any]]] = {
+    "sgd": (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    "plain-sgd": (torch.optim.SGD, {}),
+    "adam": (torch.optim.Adam, {}),
+    "quick-adam": (torch.optim.Adam, {"betas": (0.5, 0.99)}),
+}
+
+
+class Descent(Stateful):
+    """Never lets a non-finite number reach the weights or the optimiser."""
+
+    shared = ("parameters",)
+
+    def __init__(
+        self, parameters: list[Tensor], kind: str, lr: float, lr_batch: int | None, decay: float, loss_scale: float
+    ) -> None:
+        self.parameters, self.lr, self.lr_batch, self.loss_scale = parameters, lr, lr_batch, loss_scale
+        build, settings = _KINDS[kind]
+        self.optimizer = build([{"params": parameters}], lr, weight_decay=decay, foreach=True, **settings)
+
+    def gradients(self, loss: Tensor) -> bool:
+        """Fill each parameter's `grad`, and say whether all went well."""
+        if not (loss.requires_grad and loss.isfinite()):
+            return False
+        grads = torch.autograd.grad(loss * self.loss_scale, self.parameters, allow_unused=True, materialize_grads=True)
+        for parameter, grad in zip(self.parameters, grads, strict=True):
+            parameter.grad = grad if self.loss_scale == 1 else grad / self.loss_scale
+        return bool(get_total_norm(grads).isfinite())
+
+    @property
+    def grads(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def step(self, frames: int) -> bool:
+        self.optimizer.param_groups[0]["lr"] = self.lr * (frames / self.lr_batch if self.lr_batch else 1)
+        self.optimizer.step()
+        return True
+
+    def forget(self) -> None:
+        self.optimizer.state.clear()
+
+    @contextmanager
+    def uphill(self, radius: float) -> Iterator[None]:
+        """Stand `radius` up the current gradient for a while (Foret et al. 2021)."""
+        before = [parameter.detach().clone() for parameter in self.parameters]
+        scale = radius / (get_total_norm(self.grads) + 1e-12)
+        for parameter, grad in zip(self.parameters, self.grads, strict=True):
+            parameter.data.addcmul_(grad, scale)
+        try:
+            yield
+        finally:
+            for parameter, value in zip(self.parameters, before, strict=True):
+                parameter.data.copy_(value)

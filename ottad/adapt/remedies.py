@@ -1,0 +1,157 @@
+"""Choosing an input correction by trial: a symptom proposes it, and the frozen model must confirm it."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottad.adapt import filters, symptoms
+from ottad.adapt.memory import Fifo
+from ottad.adapt.state import Stateful
+from ottad.model.backbone import Backbone
+
+
+class Remedy(NamedTuple):
+    filter: Callable[[Tensor], Tensor]
+    symptoms: tuple[str, ...]
+    flattery: float = 0.0  # added local contrast raises the evidence by about this much even where it doesn't help
+
+
+REMEDIES = {
+    "stretch": Remedy(filters.stretch, ("narrow",)),
+    "dehaze": Remedy(filters.dehaze, ("veiled",), 0.04),
+    "denoise": Remedy(filters.denoise, ("noisy",)),
+    "despeckle": Remedy(filters.despeckle, ("noisy", "gritty")),
+    "smooth": Remedy(filters.smooth, ("blocky", "gritty")),
+    "sharpen": Remedy(filters.sharpen, ("soft",), 0.02),
+}
+_ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
+_ENOUGH_FRAMES = 40
+_RETRY_FRAMES = 2048
+_SPREAD = 0.24  # of one frame's gain, assumed until it is measured
+_FEW_CLASSES = 32
+_CONDITION = re.compile(
+    r"(fog|mist|haz[ey]|smok[ey]|smog|night|dark|blur|nois[ey]|rain|snow|glare|dirty)(g?y|ry|time)?"
+)
+
+
+def names_conditions(model: Backbone) -> bool:
+    """Whether the model's labels say that conditions are what it is for."""
+    words = re.findall("[a-z]+", " ".join(names[0] for names in model.aliases).lower())
+    return model.classes <= _FEW_CLASSES and any(map(_CONDITION.fullmatch, words))
+
+
+def evidence(logits: Tensor) -> Tensor:
+    """How far the top class stands above the rest. Unlike a probability, it doesn't saturate with few classes."""
+    return logits.amax(1) - logits.mean(1)
+
+
+class Record(Stateful):
+    """One remedy's results on frames that the frozen model has seen both ways."""
+
+    def __init__(self, flattery: float) -> None:
+        self.rows, self.flattery = Fifo(2 * _ENOUGH_FRAMES), flattery
+
+    def add(self, raw: Tensor, corrected: Tensor, weights: Tensor) -> None:
+        answers = corrected.argmax(1)
+        overturned = (answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > 0.8)
+        self.rows.push(weights.to(raw.device), evidence(raw), evidence(corrected), answers.where(overturned, -1))
+
+    def gain(self) -> tuple[float, float]:
+        """The relative rise in evidence, and its standard error."""
+        if not len(self.rows):
+            return 0.0, math.inf
+        weights, raw, corrected, _ = self.rows.columns
+        count = weights.sum()
+        gains = (corrected - raw) / (weights @ (raw + corrected) / (2 * count) + 1e-6)
+        mean = weights @ gains / count
+        variance = (weights @ (gains - mean) ** 2 + 2 * _SPREAD**2) / (count + 1)
+        return float(mean.nan_to_num(0)) - self.flattery, float((variance / count).sqrt().nan_to_num(math.inf))
+
+    def erases_evidence(self, classes: int) -> bool:
+        """Sure answers that all turn into one other class: the mark of a model that classifies the conditions."""
+        if classes > _FEW_CLASSES or not len(self.rows):
+            return False
+        turned_to = self.rows.columns[3]
+        counts = turned_to[turned_to >= 0].bincount(minlength=1)
+        return bool(counts.sum() > 0.1 * len(turned_to) and counts.max() > 0.8 * counts.sum())
+
+
+class Trial(Stateful):
+    """Holds the `chosen` remedy, if any has proved itself in the present conditions."""
+
+    def __init__(self, model: Backbone) -> None:
+        self.model = model
+        # With fewer classes the evidence is smaller, and chance moves it by a larger share.
+        self.least_gain = 0.11 / math.sqrt(math.log(max(model.classes, 2)))
+        self.chosen: str | None = None
+        self.levels = [0.0] * len(symptoms.NAMES)
+        self.suspicion = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self.records = {name: Record(remedy.flattery) for name, remedy in REMEDIES.items()}
+        self.age = 0
+
+    def restart(self) -> None:
+        self._forget()
+        self.chosen, self.suspicion = None, False
+
+    def _columns(self, name: str) -> list[int]:
+        return [column for column in map(symptoms.NAMES.index, REMEDIES[name].symptoms) if self.levels[column]]
+
+    def _proposed(self) -> list[str]:
+        kept = (self.chosen, _ON_SUSPICION if self.suspicion and not self._columns("sharpen") else None)
+        return [name for name in REMEDIES if self._columns(name) or name in kept]
+
+    def apply(self, name: str | None, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
+        """Correct the frames that show a fair part of the stream's symptom, and say which those were."""
+        treated = torch.full((len(x),), name is not None, device=x.device)
+        if name is None:
+            return x, treated
+        if columns := self._columns(name):
+            treated = (seen[:, columns] > seen.new_tensor(self.levels)[columns] / 4).any(1)
+        corrected = REMEDIES[name].filter(x)
+        return (corrected if treated.all() else corrected.where(treated[:, None, None, None], x)), treated
+
+    def undecided(self) -> list[str]:
+        """Proposed remedies that may yet beat the best, and the best while it isn't clearly good or has rivals."""
+        gains = {name: self.records[name].gain() for name in self._proposed()}
+        bar = max([self.least_gain, *(mean for mean, _ in gains.values())])
+        hopeful = [name for name, (mean, error) in gains.items() if mean + error > bar]
+        if len(hopeful) == 1 and gains[hopeful[0]][0] - 2 * gains[hopeful[0]][1] > self.least_gain:
+            return []
+        return [name for name in hopeful if self.records[name].rows.written < _ENOUGH_FRAMES]
+
+    def run(self, x: Tensor, seen: Tensor, weights: Tensor, passes: float) -> None:
+        """Spend at most `passes` on the undecided remedies, then choose."""
+        self.age += len(x)
+        if self.age > _RETRY_FRAMES:
+            self._forget()
+        if not (names := self.undecided()):
+            return
+        count = int(max(0, min(passes / (1 + len(names)), (weights > 0).sum().item(), 12)))
+        if not count:
+            return
+        rows = (weights + torch.linspace(0, 0.1, len(x))).topk(count).indices  # new scenes, and the latest first
+        raw = self.model(x[rows], rough=True).logits
+        for name in names:
+            corrected, _ = self.apply(name, x[rows], seen[rows])
+            self.records[name].add(raw, self.model(corrected, rough=True).logits, weights[rows])
+        self._choose()
+
+    def _choose(self) -> None:
+        proved = {}
+        for name in self._proposed():
+            mean, error = self.records[name].gain()
+            # The remedy in use keeps the benefit of the doubt, since a change also restarts the weights.
+            doubt = error * (-0.3 if name == self.chosen and error < math.inf else 0.7)
+            if mean - doubt > self.least_gain and not self.records[name].erases_evidence(self.model.classes):
+                proved[name] = mean - doubt
+        self.chosen = max(proved, key=proved.__getitem__, default=None)
+
+    def erases_evidence(self) -> bool:
+        return any(record.erases_evidence(self.model.classes) for record in self.records.values())

@@ -1,0 +1,74 @@
+"""Which classes a site sees, and the corrections to the output that follow from it."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ottad.adapt.calibration import FLOOR_QUANTILE, Calibration
+from ottad.adapt.memory import Fifo
+from ottad.adapt.state import Stateful
+
+Mix = Literal["unknown", "varied", "few"]
+
+_WINDOW, _GATE_WINDOW, _LEAST = 96, 48, 32
+_SURE = 0.5
+_BOOST, _FULL_SIGHTINGS = 3.0, 6.0
+
+
+def variety(logits: Tensor) -> float:
+    """The share of distinct classes among the surer half of the last scenes.
+
+    Centring first removes the few classes that bad conditions draw every frame to.
+    """
+    logits = logits[-_GATE_WINDOW:]
+    scores, classes = (logits - logits.mean(0)).softmax(1).max(1)
+    surest = classes[scores.topk(max(1, len(scores) // 2)).indices]
+    return len(surest.unique()) / len(surest)
+
+
+class Site(Stateful):
+    """Remembers the logits of recent scenes."""
+
+    def __init__(self, classes: int, device: torch.device) -> None:
+        self.recent = Fifo(_WINDOW)
+        self.sightings = torch.zeros(classes, device=device)
+        self.mix: Mix = "unknown"
+        self.unsure = False
+
+    def observe(self, logits: Tensor, good: Calibration) -> None:
+        if not len(logits := logits[logits.isfinite().all(1)]):
+            return
+        self.recent.push(logits)
+        if len(self.recent) < _LEAST:
+            return
+        (recent,) = self.recent.newest(_GATE_WINDOW)
+        confidence = float(recent.softmax(1).amax(1).mean() / good.confidence)
+        self.unsure = confidence < (0.95 if self.unsure else 0.8)
+        scores, classes = (logits - self._floor_bias(good)).softmax(1).max(1)
+        self.sightings.mul_(0.998 ** len(logits)).index_add_(0, classes, (scores > _SURE).float())
+        if variety(recent) >= (0.78 if self.mix == "varied" else 0.9):
+            self.mix = "varied"
+        else:
+            self.mix = "few" if self._has_regulars() else "unknown"
+
+    def _has_regulars(self) -> bool:
+        """Several classes keep coming back, and none of them fills the stream."""
+        total, regulars = self.sightings.sum(), self.sightings[self.sightings > 1.5]
+        return bool(total > 8 and len(regulars) >= 3 and regulars.sum() > total / 2 and regulars.max() < 0.7 * total)
+
+    def _floor_bias(self, good: Calibration) -> Tensor:
+        """What conditions add to a class even on frames that don't show it."""
+        (recent,) = self.recent.columns
+        floor = recent.topk(1 + int(FLOOR_QUANTILE * len(recent)), dim=0, largest=False).values[-1]
+        return (floor - good.logit_floor) / 2
+
+    def recentred(self, logits: Tensor, good: Calibration) -> Tensor:
+        """With many classes in view, what all the logits share comes from the conditions."""
+        return logits - 0.8 * (self.recent.columns[0].mean(0) - good.logit_mean)
+
+    def with_regulars(self, logits: Tensor, good: Calibration) -> Tensor:
+        """Favour the site's regular classes in close calls. The boost is capped, so rare ones can still win."""
+        logits = logits - self._floor_bias(good)
+        close = logits.softmax(1).amax(1, keepdim=True) < _SURE
+        return logits + close * _BOOST * (self.sightings / _FULL_SIGHTINGS).clamp(max=1)

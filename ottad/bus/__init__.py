@@ -1,0 +1,1 @@
+"""Results out, and commands in."""

@@ -1,0 +1,110 @@
+"""Every topic and message. On the wire: two ZeroMQ frames, the topic and then one JSON object."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True, serialize_by_alias=True, protected_namespaces=())
+
+
+class Message(Record):
+    family: ClassVar[str]
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    run: str = Field(default="", description="Differs for each start of the daemon.")
+    seq: int = Field(
+        default=0, description="Counts from 0 on each topic. A gap means that the transport lost messages."
+    )
+
+    @property
+    def topic(self) -> str:
+        return f"{self.family}/"
+
+
+class Class(Record):
+    index: int
+    label: str
+    score: float
+
+
+class Prediction(Message):
+    family = "prediction"
+    source: str
+    frame: int = Field(description="The position in the source, dropped frames included.")
+    captured_at: float = Field(description="Unix seconds.")
+    latency_ms: float
+    top: list[Class] = Field(description="Best first. Empty if `health` is `invalid`.")
+    model_version: int = Field(description="0 for the source weights, or else updates since the last rollback.")
+    health: str
+    correction: str | None = Field(default=None, description="The filter that `auto` applied to this frame.")
+
+    @property
+    def topic(self) -> str:
+        return f"{self.family}/{self.source}/"
+
+
+class Change(Message):
+    family = "change"
+    source: str
+    frame: int = Field(description="The first frame of the new class.")
+    captured_at: float
+    previous: Class | None = Field(description="Null for a source's first class.")
+    current: Class
+
+    @property
+    def topic(self) -> str:
+        return f"{self.family}/{self.source}/"
+
+
+class Event(Message):
+    family = "event"
+    at: float
+    kind: str
+    reason: str
+    source: str | None = None
+
+    @property
+    def topic(self) -> str:
+        return f"{self.family}/{self.kind}/"
+
+
+class SourceStatus(Record):
+    uri: str = Field(description="Without credentials, path or query.")
+    state: Literal["starting", "running", "lost", "finished", "failed"]
+    read: int
+    published: int
+    queued: int
+    drops: dict[str, int]
+    frames_per_s: float
+    watchdog: str
+    activity: str = Field(description="idle, correcting, learning or held back.")
+    why: str
+    updates: int
+    rollbacks: int
+
+
+class Use(Record):
+    used: float
+    limit: float | None
+
+
+class Status(Message):
+    family = "status"
+    at: float
+    health: Literal["ok", "degraded", "stalled"]
+    model: str
+    method: str
+    device: str
+    frozen: bool = Field(description="Whether `ottad freeze` is in force.")
+    sources: dict[str, SourceStatus]
+    rates: dict[str, float]
+    drops: dict[str, int]
+    budget: dict[str, Use]
+
+
+FAMILIES: dict[str, type[Message]] = {kind.family: kind for kind in (Prediction, Change, Event, Status)}
+
+
+def json_schema() -> dict[str, Any]:
+    return TypeAdapter(Prediction | Change | Event | Status).json_schema()

@@ -1,0 +1,133 @@
+"""Commands that compare methods on recorded streams."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ottad.cli.options import PATH, SMALL_MODEL, Settings, check_writable, with_settings
+from ottad.errors import UsageError
+
+
+def _items(values: list[str]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+def _with_stream(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds flags that are short for keys under `replay`."""
+
+    @click.option("--protocol", help="continual, reset, gradual, mixed or correlated.")
+    @click.option("--loops", type=int, help="Times through the stream.")
+    @click.option("--corrupt", multiple=True, metavar="NAMES", help="Corruptions to apply, with commas, or all.")
+    @click.option("--severity", type=int, help="From 1 to 5.")
+    @click.option("--domains", multiple=True, metavar="NAMES", help="Play only these, with commas.")
+    @click.option("--limit", type=int, help="At most this many frames of each domain.")
+    @click.option("--seed", type=int, help="Short for adapt.seed.")
+    @wraps(command)
+    def wrapped(settings: Settings, seed: int | None, **rest: Any) -> None:
+        flags = {f"replay.{name}": rest.pop(name) for name in ("protocol", "loops", "severity", "limit")}
+        flags |= {f"replay.{name}": _items(rest.pop(name)) for name in ("corrupt", "domains")}
+        command(settings=settings.plus(flags | {"adapt.seed": seed}), **rest)
+
+    return wrapped
+
+
+@click.command()
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@with_settings
+@_with_stream
+@click.option("--json", "summary", type=PATH, metavar="FILE", help="Write the results.")
+@click.option("--predictions", type=PATH, metavar="FILE", help="Write a CSV with a row for each frame.")
+@click.option("--report", "page", type=PATH, metavar="FILE", help="Write an HTML page.")
+def replay(settings: Settings, data: Path, summary: Path | None, predictions: Path | None, page: Path | None) -> None:
+    """Score a method on labelled DATA, beside the frozen model."""
+    config = settings.load()
+    outputs = [path for path in (summary, predictions, page) if path]
+    check_writable(*outputs)
+    if len({path.resolve() for path in [data, *outputs]}) <= len(outputs):
+        raise UsageError("DATA, --json, --predictions and --report should all be different files")
+    from ottad.engine import open_model
+    from ottad.replay import report, scores
+    from ottad.replay.run import Replay, open_stream
+
+    model = open_model(config)
+    player = Replay(model, config, open_stream(data, model, config))
+    with ExitStack() as stack:
+        result = player.run(
+            stack.enter_context(predictions.open("w", newline="", encoding="utf-8")) if predictions else None
+        )
+    click.echo(scores.table(result))
+    if summary:
+        summary.write_text(result.model_dump_json(indent=1), encoding="utf-8")
+    if page:
+        page.write_text(report.render([result], data.name), encoding="utf-8")
+
+
+@click.command()
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=PATH, required=True, metavar="DIR", help="Results go here. Use it again to resume.")
+@with_settings
+@_with_stream
+@click.option("--methods", "names", multiple=True, metavar="NAMES", help="With commas, or all.")
+@click.option("--seeds", multiple=True, metavar="SEEDS", help="With commas.")
+@click.option("--vary", multiple=True, metavar="KEY=A,B", help="Try each value of a dotted key. Repeatable.")
+@click.option("--jobs", type=click.IntRange(1), default=1, show_default=True, help="Local processes.")
+@click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler to run on instead.")
+def sweep(
+    settings: Settings, data: Path, out: Path, names: list[str], seeds: list[str], vary: list[str], **where: Any
+) -> None:
+    """Replay DATA for many methods, seeds and settings."""
+    from ottad.config.loader import parse_overrides
+
+    settings.load()
+    from ottad import methods
+    from ottad.replay import report, scores
+    from ottad.replay.sweep import expand, sweep
+
+    grid: dict[str, list[Any]] = {"adapt.method": methods.names() if _items(names) == ["all"] else _items(names)}
+    grid |= {"adapt.seed": _items(seeds)}
+    grid |= parse_overrides(text.replace("=", "=[", 1) + "]" for text in vary)
+    runs = expand(data, settings.file, settings.overrides, {key: values for key, values in grid.items() if values})
+    results = sweep(runs, out, **where)
+    (out / "report.html").write_text(report.render(results, data.name), encoding="utf-8")
+    (out / "results.jsonl").write_text("".join(r.model_dump_json() + "\n" for r in results), encoding="utf-8")
+    click.echo(scores.comparison(results))
+
+
+@click.command("methods")
+@click.argument("name", required=False)
+def list_methods(name: str | None) -> None:
+    """List the methods, or show one's options."""
+    from tabulate import tabulate
+
+    from ottad import methods
+
+    if name:
+        method = methods.find(name)
+        for ancestor in reversed(method.__mro__):
+            if ancestor.__doc__ and ancestor.__name__ not in ("object", "Stateful", "Adapter", "Intransigent"):
+                click.echo(inspect.cleandoc(ancestor.__doc__) + "\n")
+        click.echo(
+            tabulate([(key, value) for key, (_, value) in method.options().items()], ["adapt.options", "default"])
+        )
+        return
+    import timm
+
+    from ottad.config.schema import AdaptConfig, BudgetConfig, ModelConfig
+    from ottad.model.backbone import Backbone
+
+    model, rows, frames = Backbone(timm.create_model(SMALL_MODEL), ModelConfig(device="cpu")), [], 64
+    for each in methods.names():
+        adapter = methods.find(each)(model, AdaptConfig(method=each))
+        cost = adapter.flops(frames, learn=True) / (frames * model.forward_flops)
+        trains = "heads" if adapter.descent.parameters and not adapter.student.trained else adapter.trains
+        rows.append([each, adapter.paper, trains, BudgetConfig().compute_ratio if adapter.rationed else cost])
+    click.echo(tabulate(rows, ["method", "paper", "trains", "cost"], floatfmt=".2f"))
+    click.echo(
+        "\nCost: counted FLOPs over plain inference on ViT-Ti/16, with an update on every batch and every frame kept.\n"
+        "The CoTTA and PETAL forms add their views while the source is unsure. `low`: norm layers but the last quarter."
+    )

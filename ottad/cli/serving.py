@@ -1,0 +1,71 @@
+"""Commands that run the daemon, or plan to."""
+
+import logging
+import os
+import signal
+
+import click
+
+from ottad.cli.options import SMALL_MODEL, Settings, printable, with_settings, with_sources
+
+
+@click.command()
+@with_settings
+@with_sources
+def run(settings: Settings) -> None:
+    """Run the daemon."""
+    for number in (signal.SIGTERM, signal.SIGINT):  # until it has started, there is nothing to save
+        signal.signal(number, lambda *_: os._exit(0))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    from ottad.daemon.main import run_daemon
+
+    status = run_daemon(settings.load)
+    logging.shutdown()
+    os._exit(status)  # unloading torch takes a second, and a hung reader would take for ever
+
+
+@click.command()
+@with_settings
+@with_sources
+def check(settings: Settings) -> None:
+    """Check the config, model and budgets, and print the plan."""
+    from ottad.bus import keys, mqtt
+    from ottad.stream.readers import locate
+
+    config = settings.load()
+    for source in config.sources:
+        locate(source)
+    if config.publish.curve:
+        keys.check(config.publish.curve)
+    if config.mqtt:
+        mqtt.check(config.mqtt)
+    from tabulate import tabulate
+
+    from ottad.daemon.planner import Planner
+    from ottad.engine import open_model
+
+    rows = Planner(open_model(config), config).describe(config)
+    click.echo(tabulate([(name, printable(text)) for name, text in rows.items()], tablefmt="plain"))
+
+
+@click.command()
+@click.option("--model", default=SMALL_MODEL, show_default=True)
+def demo(model: str) -> None:
+    """Watch ottad adapt to fog, then recover from a provoked collapse."""
+    from ottad.demo.show import demo
+
+    demo(model)
+
+
+@click.command()
+@with_settings
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+def bench(settings: Settings, rounds: int) -> None:
+    """Time this device, beside plain PyTorch."""
+    config = settings.load()
+    from tabulate import tabulate
+
+    from ottad.bench import bench
+
+    headers = ["batch", "", "frames/s", "over plain Tent"]
+    click.echo(tabulate(bench(config, rounds), headers, floatfmt=["", "", ".1f", ".2f"]))

@@ -1,0 +1,105 @@
+"""Commands that make the files a site needs."""
+
+import json
+from pathlib import Path
+
+import click
+
+from ottad.cli.options import PATH, Settings, check_writable, with_settings, with_sources
+from ottad.errors import UsageError, suggest
+
+
+@click.command()
+@click.argument("out", type=PATH, default="ottad.yaml")
+@with_settings
+@with_sources
+@click.option("--checkpoint", help="Short for model.checkpoint.")
+@click.option("--labels", help="Short for model.labels.")
+def init(settings: Settings, out: Path, checkpoint: str | None, labels: str | None) -> None:
+    """Write a commented config for your cameras and model to OUT."""
+    from ottad.config.template import commented
+
+    config = settings.plus({"model.checkpoint": checkpoint, "model.labels": labels}).load()
+    if out.exists():
+        raise UsageError(f"{out} exists; remove it, or name another file")
+    check_writable(out)
+    out.touch(0o640 if any("@" in s.uri or "?" in s.uri for s in config.sources) else 0o644)  # it may hold a password
+    out.write_text(commented(config), encoding="utf-8")
+    click.echo(f"wrote {out}; next: ottad check --config {out}")
+
+
+@click.command()
+@click.argument("place", metavar="DIR", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="FILE")
+@with_settings
+@click.option("--source", help="Rotate and crop as this source of the config does.")
+def calibrate(settings: Settings, place: Path, out: Path, source: str | None) -> None:
+    """Record good conditions from the unlabelled images or video in DIR."""
+    config = settings.load()
+    check_writable(out)
+    sources = {each.name: each for each in config.sources}
+    if source and source not in sources:
+        raise UsageError(f"the config has no source `{source}`{suggest(source, sources)}")
+    from ottad.calibrate import calibrate
+    from ottad.engine import open_model
+    from ottad.files import write_atomically
+
+    model = open_model(config)
+    calibration = calibrate(model, place, sources.get(source or ""))
+    write_atomically(out, calibration.to_bytes(model))
+    click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set `adapt.calibration` to it")
+    if not calibration.broad:
+        click.echo(
+            "With so few scenes or classes, `auto` takes from it only what is normal here, and won't train on it."
+        )
+
+
+@click.command()
+@with_settings
+def fetch(settings: Settings) -> None:
+    """Download the model, so that the daemon can start offline."""
+    config = settings.load()
+    from ottad.model.loading import load_network
+
+    load_network(config.model)
+    click.echo(f"{config.model.name} is ready")
+
+
+@click.command()
+@click.argument("folder", type=PATH)
+@with_settings
+@click.option("--source", help="Whose state, by name. Needed if there are several.")
+def export(settings: Settings, folder: Path, source: str | None) -> None:
+    """Write the saved, adapted weights to FOLDER, for timm."""
+    config = settings.load()
+    from ottad.engine import open_model
+    from ottad.export import export, saved_engine
+
+    engine = saved_engine(open_model(config), config, source)
+    export(engine, folder)
+    click.echo(f"wrote {folder}; load it with timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)")
+    if not engine.adapter.answering.distance():
+        click.echo("No weights have been adapted, so these are the source's.")
+    for extra in engine.adapter.beyond_weights():
+        click.echo(f"In use, but not part of the export: {extra}.")
+
+
+@click.command()
+@click.argument("name")
+@click.option("--dir", "folder", type=PATH, default=".", help="Where to write them.")
+def keys(name: str, folder: Path) -> None:
+    """Make a CURVE key pair, NAME.key and NAME.key_secret."""
+    from ottad.bus.keys import make_keys
+
+    public, secret = make_keys(folder, name)
+    click.echo(f"wrote {public}, to share, and {secret}, to keep")
+
+
+@click.command()
+@click.argument("kind", type=click.Choice(["config", "messages"]))
+def schema(kind: str) -> None:
+    """Print the JSON Schema of the config or of the messages."""
+    from ottad.bus.messages import json_schema
+    from ottad.config.schema import Config
+
+    click.echo(json.dumps(Config.model_json_schema() if kind == "config" else json_schema(), indent=2))

@@ -1,0 +1,259 @@
+"""Every config key, with its type, range, default and meaning."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from ottad.config import places, uris
+
+MAX_SOURCES = 32
+DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    return (info.context or Path()) / path.expanduser()
+
+
+def _off(value: Any) -> Any:
+    return None if value is False or str(value).lower() in ("off", "no", "false") else value
+
+
+Number = BeforeValidator(_not_bool)
+Positive = Annotated[float, Field(gt=0), Number]
+NonNegative = Annotated[float, Field(ge=0), Number]
+Fraction = Annotated[float, Field(ge=0, le=1), Number]
+Count = Annotated[int, Field(ge=1), Number]
+Whole = Annotated[int, Field(ge=0), Number]
+Switch = Annotated[bool, Field()]
+File = Annotated[Path, AfterValidator(_beside_config)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+        hide_input_in_errors=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_default(cls, values: Any) -> Any:
+        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    if callable(default):
+        return Field(default_factory=default, description=meaning, **limits)
+    return Field(default, description=meaning, **limits)
+
+
+class ModelConfig(Section):
+    name: str = key(
+        "vit_small_patch16_224.augreg_in21k_ft_in1k", "A timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`."
+    )
+    checkpoint: File | None = key(None, "Your weights for the architecture in `name`.")
+    labels: File | None = key(None, "Class names in the head's order: text, CSV, JSON or YAML.")
+    input_size: Count | None = key(None, "The side in pixels, if you trained at another than timm's.", le=2048)
+    device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    precision: Literal["auto", "float32", "mixed"] = key(
+        "auto", "`auto` is mixed on CUDA, and for frames that method `auto` corrects on a CPU with bfloat16."
+    )
+    threads: Count | None = key(None, "Compute threads. Default: the physical cores at hand.", le=1024)
+
+
+class SourceConfig(Section):
+    name: str = key(..., "Letters, digits, `_`, `-` and `.`. Default: the file's name, or `cam0`, `cam1`, ...")
+    uri: str = key(..., "An RTSP or HTTP URL, a camera's number or device path, a video file or a folder of images.")
+    password_env: str | None = key(None, "The environment variable that holds the camera's password.")
+    password_credential: str | None = key(None, "The systemd credential that holds it.")
+    rotate: Literal[0, 90, 180, 270] = key(0, "Degrees clockwise.")
+    roi: tuple[Fraction, Fraction, Fraction, Fraction] | None = key(
+        None, "`[left, top, width, height]` as fractions of the rotated frame."
+    )
+    max_fps: Positive | None = key(None, "Take at most this many frames a second of a camera's or video's time.")
+    timeout_s: Positive = key(5.0, "A live source that is silent this long is reopened.")
+
+    @field_validator("name")
+    @classmethod
+    def _name(cls, name: str) -> str:
+        if not uris.NAME.fullmatch(name):
+            raise ValueError("should be 1 to 64 letters, digits, `_`, `-` or `.`")
+        return name
+
+    @field_validator("uri")
+    @classmethod
+    def _uri(cls, uri: str, info: ValidationInfo) -> str:
+        return uris.normalise(uri, info.context or Path())
+
+    @field_validator("roi")
+    @classmethod
+    def _roi(cls, roi: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if roi and not all(size > 0 and start + size <= 1 + 1e-9 for start, size in (roi[::2], roi[1::2])):
+            raise ValueError("should be [left, top, width, height], in fractions, inside the frame")
+        return roi
+
+
+class AdaptConfig(Section):
+    method: str = key("auto", "One of `ottad methods`.")
+    lr: Positive | None = key(None, "Used as given. Default: the method's, scaled to the batch.")
+    optimizer: Literal["sgd", "adam"] | None = key(None, "Default: the method's.")
+    trainable: Literal["norm", "all"] | None = key(None, "Default: the method's.")
+    calibration: File | None = key(None, "A file from `ottad calibrate`, for `auto`.")
+    options: dict[str, Any] = key(dict, "The method's own options: see `ottad methods NAME`.")
+    per_source: bool = key(True, "`false` makes all sources share one adapted state.")
+    seed: Whole = key(0, "Seeds augmentation and replay's order.", lt=2**32)
+
+
+class BudgetConfig(Section):
+    max_batch: Count = key(16, "A batch closes at this many frames.", le=1024)
+    max_wait_ms: NonNegative = key(50.0, "Or when its first frame has waited this long.", le=60_000)
+    compute_ratio: Annotated[float, Number] = key(1.3, "`auto` only: all FLOPs over those of plain inference.", ge=1)
+    gflops_per_s: Positive | None = key(None, "Over any 10 s. A multiply-add counts as two.")
+    memory_mb: Positive | None = key(None, "For the process tree and the GPU together, in millions of bytes.")
+    latency_ms: Positive | None = key(None, "From capture to publication, for live sources.")
+
+
+class WatchdogConfig(Section):
+    enabled: bool = key(True, "Non-finite scores are withheld even when this is off.")
+    probe_every: Count = key(16, "One frame in this many is also shown to the frozen model.")
+    patience: Count = key(3, "After this many rollbacks close together, back off.")
+    backoff_frames: Count = key(1024, "How long the first back-off serves the frozen model. It doubles.")
+
+
+class CurveConfig(Section):
+    secret_key: File = key(..., "The daemon's `.key_secret` file from `ottad keys`.")
+    clients: File = key(..., "A folder with the `.key` file of each subscriber that may listen.")
+
+
+class PublishConfig(Section):
+    endpoint: str = key(DEFAULT_ENDPOINT, "`tcp://ADDRESS:PORT` or `ipc://PATH`.")
+    wait_for_subscriber: bool = key(False, "File sources start once someone listens.")
+    top_k: Count = key(5, "Classes in each prediction.", le=100)
+    change_frames: Count = key(5, "A new class must hold this many frames in a row to count as a change.")
+    curve: CurveConfig | None = key(None, "Encrypts, and admits only the listed subscribers.")
+
+    @field_validator("endpoint")
+    @classmethod
+    def _endpoint(cls, endpoint: str) -> str:
+        if endpoint.startswith("tcp://"):
+            places.host_and_port(endpoint.removeprefix("tcp://"))
+        elif endpoint.startswith("ipc://"):
+            places.socket_path(endpoint)
+        else:
+            raise ValueError(f"should start with tcp:// or ipc://, as in {DEFAULT_ENDPOINT}")
+        return endpoint
+
+
+class MqttConfig(Section):
+    host: str = key(..., "The broker.", min_length=1)
+    port: Count = key(1883, "Its port.", le=65535)
+    username: str | None = key(None, "The account.")
+    password_env: str | None = key(None, "The environment variable that holds its password.")
+    password_credential: str | None = key(None, "The systemd credential that holds it.")
+    tls: bool = key(False, "Verified against the system's certificates.")
+    prefix: str = key("ottad", "Starts every topic. Give each daemon on a broker its own.", pattern=r"^[\w/-]+$")
+    discovery_prefix: str = key("homeassistant", "Home Assistant's.", pattern=r"^[\w/-]+$")
+
+
+class ControlConfig(Section):
+    endpoint: str | None = key(None, "`ipc://PATH`. Default: `control` in the runtime directory.")
+
+    @field_validator("endpoint")
+    @classmethod
+    def _endpoint(cls, endpoint: str) -> str:
+        places.socket_path(endpoint)
+        return endpoint
+
+
+class HttpConfig(Section):
+    listen: Annotated[str | None, BeforeValidator(_off)] = key("127.0.0.1:9555", "`ADDRESS:PORT`, or `off`.")
+    hosts: list[str] = key(list, "Host names, besides `localhost` and IP addresses, that the page may be opened under.")
+
+    @field_validator("listen")
+    @classmethod
+    def _listen(cls, listen: str | None) -> str | None:
+        if listen is not None:
+            places.host_and_port(listen)
+        return listen
+
+
+class StateConfig(Section):
+    dir: File = key(places.state_directory, "Default: the state directory.")
+    save_every_s: Positive = key(600.0, "Changed state is saved this often, and at exit.")
+
+
+class ReplayConfig(Section):
+    protocol: Literal["continual", "reset", "gradual", "mixed", "correlated"] = key("continual", "The order of play.")
+    loops: Count = key(1, "Times through the stream, with no reset between.")
+    corrupt: list[str] = key(list, "Corruptions to apply to a clean set, or `[all]`.")
+    severity: Count = key(5, "For corrupted sets and `corrupt`.", le=5)
+    dirichlet: NonNegative = key(0.1, "Concentration for `correlated`. 0 sorts by class.")
+    domains: list[str] = key(list, "Play only these, in this order.")
+    limit: Count | None = key(None, "At most this many frames of each domain.")
+
+
+class SweepConfig(Section):
+    runs: list[dict[str, Any]] = key(list, "Each run's dotted keys and values.")
+    grid: dict[str, list[Any]] = key(dict, "Dotted keys with lists of values. Every run is crossed with each.")
+
+
+class Config(Section):
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    sources: list[SourceConfig] = Field(default_factory=list, max_length=MAX_SOURCES)
+    adapt: AdaptConfig = Field(default_factory=AdaptConfig)
+    budget: BudgetConfig = Field(default_factory=BudgetConfig)
+    watchdog: WatchdogConfig = Field(default_factory=WatchdogConfig)
+    publish: PublishConfig = Field(default_factory=PublishConfig)
+    mqtt: MqttConfig | None = None
+    control: ControlConfig = Field(default_factory=ControlConfig)
+    http: HttpConfig = Field(default_factory=HttpConfig)
+    state: StateConfig = Field(default_factory=StateConfig)
+    replay: ReplayConfig = Field(default_factory=ReplayConfig)
+    sweep: SweepConfig = Field(default_factory=SweepConfig)
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _named(cls, sources: Any) -> Any:
+        """A bare URI is a source too, and a source with no name gets one that no other has."""
+        if not isinstance(sources, list) or len(sources) > MAX_SOURCES:
+            return sources
+        sources = [{"uri": source} if isinstance(source, str | int) else source for source in sources]
+        entries = [source for source in sources if isinstance(source, dict)]
+        for position, source in enumerate(sources):
+            if isinstance(source, dict) and source.get("name") is None:
+                taken = {str(other.get("name")) for other in entries}
+                source["name"] = uris.default_name(str(source.get("uri")), position, taken)
+        return sources
+
+    @field_validator("sources")
+    @classmethod
+    def _distinct(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+        names = [source.name for source in sources]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"has two sources named `{twice}`")
+        return sources
+
+    @field_validator("model")
+    @classmethod
+    def _local_model(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
+        if model.name.startswith("local-dir:"):
+            model.name = f"local-dir:{_beside_config(Path(model.name.removeprefix('local-dir:')), info)}"
+        return model

@@ -1,0 +1,79 @@
+"""What a source's URI means, and how to keep its password out of sight."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from ottad.errors import UsageError
+
+SCHEMES = ("rtsp", "rtsps", "http", "https")
+NAME = re.compile(r"[\w.-]{1,64}")
+# The password runs to the last `@`, so it may hold `@`, `/` and `#` unescaped.
+_URL = re.compile(r"(?P<scheme>\w+)://(?:(?P<user>[^:/]*)(?::(?P<password>.*))?@)?(?P<rest>.*)", re.DOTALL)
+
+
+def is_device(uri: str) -> bool:
+    return uri.isdecimal() or uri.startswith(("/dev/video", "/dev/v4l/", "gstreamer:"))
+
+
+def is_live(uri: str) -> bool:
+    return is_device(uri) or _URL.fullmatch(uri) is not None
+
+
+def redact(uri: str) -> str:
+    """What may be shown of a URI. It holds for mistyped ones too: some cameras take passwords in the path."""
+    if uri.startswith("gstreamer:"):
+        return "gstreamer:..."
+    if url := _URL.fullmatch(uri):
+        host = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/.*)?", url["rest"])
+        # `user:pa/ss` and `?key=pa@ss` can pass for a host, so an `@` after a `?` shows nothing.
+        return f"{url['scheme']}://{host[1] if host and not re.search('[?=].*@', uri) else '...'}"
+    return "..." if re.search(r":.*@|\?.*=|^(rtsp|http)s?\W", uri, re.IGNORECASE) else uri
+
+
+def normalise(uri: str, base: Path) -> str:
+    """Check a URL's scheme, or anchor a relative path at `base`."""
+    uri = uri.strip()
+    if uri.startswith("file://"):
+        uri = unquote(uri.removeprefix("file://"))
+    if not uri:
+        raise ValueError("is empty")
+    if url := _URL.fullmatch(uri):
+        if url["scheme"].lower() not in SCHEMES:
+            raise ValueError(f"should be a path, a camera's number, or a URL that starts with {', '.join(SCHEMES)}")
+        return url["scheme"].lower() + uri[url.end("scheme") :]
+    return uri if is_device(uri) else str(base / Path(uri).expanduser())
+
+
+def default_name(uri: str, position: int, taken: set[str]) -> str:
+    plain_file = not is_live(uri) and redact(uri) == uri
+    name = (plain_file and "-".join(NAME.findall(Path(uri).stem))[:56]) or f"cam{position}"
+    while name in taken:
+        name += f"-{position}"
+    return name
+
+
+def read_password(where: str, variable: str | None, credential: str | None) -> str | None:
+    """The password that the `password_env` or `password_credential` key under `where` points to."""
+    if variable:
+        if variable not in os.environ:
+            raise UsageError(f"`{where}.password_env` should name an environment variable that is set")
+        return os.environ[variable]
+    if credential:
+        try:
+            return Path(os.environ["CREDENTIALS_DIRECTORY"], credential).read_text(encoding="utf-8").rstrip("\r\n")
+        except (KeyError, OSError):
+            raise UsageError(f"`{where}.password_credential` should name a LoadCredential= of the unit") from None
+    return None
+
+
+def with_password(uri: str, password: str | None) -> str:
+    """The URL to open, with `password`, or the one it already has, escaped."""
+    url = _URL.fullmatch(uri)
+    if not url or url["user"] is None:
+        if password is not None:
+            raise UsageError(f"{redact(uri)} has a password but no user; write it as rtsp://USER@HOST/PATH")
+        return uri
+    password = unquote(url["password"] or "") if password is None else password
+    return f"{url['scheme']}://{quote(unquote(url['user']), safe='')}:{quote(password, safe='')}@{url['rest']}"

@@ -1,0 +1,88 @@
+"""Starting the daemon, its signals, and stopping it in time."""
+
+import faulthandler
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ottad.bus import control, sockets
+from ottad.config import places
+from ottad.config.schema import Config
+from ottad.daemon import notify
+from ottad.daemon.outputs import Outputs
+from ottad.errors import UsageError
+from ottad.stream.readers import locate
+
+_GRACE_S = 2.0  # for the batch in hand
+_LAST_S = 4.3
+log = logging.getLogger(__name__)
+
+
+class _StopError(BaseException):
+    """Raised in the main thread to abandon a batch that is taking too long."""
+
+
+def run_daemon(load: Callable[[], Config]) -> int:
+    """Returns the exit status. Whatever can be refused without torch is refused before importing it."""
+    faulthandler.enable()
+    config = load()
+    if not config.sources:
+        raise UsageError("there are no sources; pass --source URI, or list them under `sources:` in --config")
+    for source in config.sources:
+        locate(source)
+    with ExitStack() as stack:
+        sockets.hold_lock(config.state.dir / "lock", f"`state.dir` {config.state.dir}", stack)
+        endpoint = places.control_endpoint(config.control.endpoint, config.state.dir)
+        commands = control.ControlServer(endpoint, stack)
+        outputs = Outputs(config, stack)
+        with notify.extended_start():
+            from ottad.daemon.monitor import Monitor
+            from ottad.daemon.service import Service
+            from ottad.daemon.web import WebServer
+            from ottad.engine import open_model
+
+            service = Service(config, open_model(config), outputs)
+        monitor = Monitor(service)
+        if config.http.listen:
+            WebServer(config.http, monitor, outputs, stack)
+            log.info("the live page is at http://%s/", config.http.listen)
+
+        def handle(request: control.Request) -> dict[str, Any]:
+            return monitor.status().model_dump() if request.command == "status" else service.command(request)
+
+        def stop(*_: object) -> None:
+            if not service.stopping:
+                service.stopping = True
+                signal.setitimer(signal.ITIMER_REAL, _GRACE_S)
+                last_resort = threading.Timer(_LAST_S, os._exit, [0])
+                last_resort.daemon = True
+                last_resort.start()
+
+        commands.handle = handle
+        signal.signal(signal.SIGALRM, _abandon)
+        signal.signal(signal.SIGTERM, stop)
+        signal.signal(signal.SIGINT, stop)
+        signal.signal(signal.SIGHUP, lambda *_: service.later(lambda: service.reload(load)))
+        monitor.start()
+        log.info("publishing on %s", config.publish.endpoint)
+        notify.notify(READY=1, STATUS=f"{config.adapt.method} on {service.model.device}")
+        try:
+            service.run()
+        except _StopError:
+            log.info("stopping in the middle of a batch")
+        finally:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            notify.notify(STOPPING=1)
+            service.close()
+        # Not reached after an error: a poisoned GPU context must save nothing.
+        monitor.stop()
+        service.lanes.save()
+        return int(service.failed and not service.stopping)
+
+
+def _abandon(*_: object) -> None:
+    raise _StopError

@@ -1,0 +1,50 @@
+"""How much memory there is, and how much is in use."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from ottad.model import runtime
+
+_CGROUP_FILES = {  # controller: folder, limits, use, and the statistic for cache that the kernel can reclaim
+    "": ("", ("memory.max", "memory.high"), "memory.current", "inactive_file"),
+    "memory": ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def used_bytes(device: torch.device, children: Iterable[int] = ()) -> int:
+    total = psutil.Process().memory_info().rss + runtime.gpu_bytes(device)
+    for pid in children:
+        with suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
+
+
+def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:
+    """The least that this process's cgroup, or any above it, has left."""
+    headroom = math.inf
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controller, place = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limits, usage, cache = _CGROUP_FILES[controller]
+        relative = Path(place.lstrip("/"))
+        for folder in (root / mount / part for part in (relative, *relative.parents)):
+            with suppress(OSError):
+                statistics = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - int(statistics.get(cache, 0))
+                values = [(folder / name).read_text().strip() for name in limits]
+                headroom = min([headroom, *(int(value) - used for value in values if value != "max")])
+    return headroom
+
+
+def headroom_bytes(device: torch.device) -> float:
+    """What this process could still take. An integrated GPU draws on the same memory."""
+    headroom = min(psutil.virtual_memory().available, cgroup_headroom())
+    if device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated:
+        headroom = min(headroom, torch.cuda.mem_get_info(device)[0])
+    return headroom

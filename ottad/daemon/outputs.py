@@ -1,0 +1,91 @@
+"""Everything that the daemon says: to ZeroMQ, to MQTT, to the log, and to the live page."""
+
+import logging
+import math
+import time
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ottad.bus.changes import ChangeDetector
+from ottad.bus.messages import Class, Event, Message, Prediction
+from ottad.bus.mqtt import MqttOutput
+from ottad.bus.publisher import Publisher
+from ottad.config.schema import Config
+from ottad.types import Frame, Pixels
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ottad.engine import Answers
+
+_QUIET_S = 60.0
+_ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Latest:
+    """References only: nothing is encoded until someone looks."""
+
+    pixels: Pixels
+    seen: "Tensor"
+    prediction: Prediction
+
+
+class Outputs:
+    def __init__(self, config: Config, stack: ExitStack) -> None:
+        self.publisher = Publisher(config.publish, stack)
+        self.latest: dict[str, Latest] = {}
+        self.events: deque[Event] = deque(maxlen=30)
+        self.latencies_ms: deque[float] = deque(maxlen=256)
+        self._config = config.publish
+        self._mqtt = config.mqtt and MqttOutput(config.mqtt, stack)
+        self._changes: dict[str, ChangeDetector] = {}
+        self._logged: dict[tuple[str, str | None], tuple[float, int]] = {}
+
+    def send(self, message: Message) -> None:
+        self.publisher.send(message)
+        if self._mqtt:
+            self._mqtt.send(message)
+
+    def predictions(self, frames: list[Frame], answers: "Answers", names: list[list[str]]) -> None:
+        top = answers.logits.softmax(1).topk(min(self._config.top_k, len(names)))
+        source = frames[0].source
+        changes = self._changes.setdefault(source, ChangeDetector(self._config.change_frames))
+        for row, (scores, indexes) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
+            frame, health = frames[row], answers.health[row]
+            classes = [
+                Class(index=i, label=names[i][0], score=round(s, 6)) for i, s in zip(indexes, scores, strict=True)
+            ]
+            prediction = Prediction(
+                source=source,
+                frame=frame.index,
+                captured_at=frame.captured_at,
+                latency_ms=round((time.monotonic() - frame.arrived) * 1000, 2),
+                top=[] if health == "invalid" else classes,
+                model_version=answers.versions[row],
+                health=health,
+                correction=answers.corrections[row],
+            )
+            self.publisher.send(prediction)
+            self.latencies_ms.append(prediction.latency_ms)
+            if change := changes.observe(prediction):
+                self.send(change)
+        self.latest[source] = Latest(frames[-1].pixels, answers.last_seen, prediction)
+
+    def event(self, kind: str, reason: str, source: str | None = None) -> None:
+        """Every event is published. Repeats within a minute are only counted in the log."""
+        reason = reason.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
+        event = Event(at=time.time(), kind=kind, reason=reason, source=source)
+        self.send(event)
+        self.events.append(event)
+        last, skipped = self._logged.get((kind, source), (-math.inf, 0))
+        if time.monotonic() - last < _QUIET_S and kind not in ("reloaded", "reload_rejected"):
+            self._logged[kind, source] = last, skipped + 1
+            return
+        self._logged[kind, source] = time.monotonic(), 0
+        more = f" ({skipped} more since it was last logged)" if skipped else ""
+        level = logging.INFO if kind in _ROUTINE else logging.WARNING
+        log.log(level, "%s%s: %s%s", kind, f" {source}" if source else "", reason, more)

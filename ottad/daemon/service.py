@@ -1,0 +1,211 @@
+"""The inference loop, and what changes it from outside: commands and reloads."""
+
+import logging
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures import TimeoutError as StillBusyError
+from dataclasses import replace
+from typing import Any
+
+from ottad.bus.control import REPLY_TIMEOUT_S, Request
+from ottad.config.schema import Config
+from ottad.daemon import memory, notify
+from ottad.daemon.lanes import Lanes
+from ottad.daemon.outputs import Outputs
+from ottad.daemon.planner import Fit, Planner
+from ottad.errors import OttadError, suggest
+from ottad.model import runtime
+from ottad.model.backbone import Backbone
+from ottad.stream.inbox import Inbox
+from ottad.stream.readers import Reader
+from ottad.stream.scheduler import Batch, Scheduler
+
+_RELOADABLE = ("budget", "sources", "replay", "sweep")
+_SUBSCRIBER_GRACE_S = 0.25  # for the rest of a new subscriber's topics to arrive
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, config: Config, model: Backbone, outputs: Outputs) -> None:
+        self.config, self.model, self.outputs = config, model, outputs
+        self._planner = Planner(model, config)
+        self.fit = self._planner.fit(config)
+        self.inbox = Inbox(Scheduler(config.budget, self.fit.plan, time.monotonic))
+        self.lanes = Lanes(model, config, outputs.event)
+        self.readers: dict[str, Reader] = {}
+        self.frozen = self.stopping = self.save_soon = False
+        self.turns = 0
+        self._errands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._files_start_at = None if config.publish.wait_for_subscriber else 0.0
+        self._install(config, self._new_readers(config))
+
+    def run(self) -> None:
+        """Until `stopping` is set, or every source is a file that has ended."""
+        while not (self.stopping or self._finished()):
+            self.turns += 1
+            self._run_errands()
+            waiting = self._start_readers()
+            if batch := self.inbox.take(may_learn=not self.frozen, timeout_s=0.05 if waiting else 0.25):
+                self._serve(batch)
+
+    def close(self) -> None:
+        for reader in self.readers.values():
+            reader.stop()
+        with self.inbox.lock:
+            self.inbox.scheduler.abandon("shutdown")
+
+    @property
+    def failed(self) -> bool:
+        return any(reader.state == "failed" for reader in self.readers.values())
+
+    def decoder_pids(self) -> list[int]:
+        return [r.video.pid for r in self.readers.values() if r.video and r.is_alive()]
+
+    def later(self, errand: Callable[[], Any]) -> "Future[Any]":
+        """Run `errand` between two batches. Safe from any thread, and from a signal handler."""
+        future: Future[Any] = Future()
+        self._errands.put((errand, future))
+        return future
+
+    def command(self, request: Request) -> dict[str, Any]:
+        future = self.later(lambda: self._obey(request))
+        self.inbox.wake()
+        try:
+            return {"done": future.result(REPLY_TIMEOUT_S - 5)}
+        except StillBusyError:
+            raise OttadError("the daemon is in a long batch, and will do this after it") from None
+
+    def reload(self, load: Callable[[], Config]) -> None:
+        """Everything that can fail is done before anything is changed."""
+        with notify.reloading():
+            try:
+                loaded = load()
+                config = self.config.model_copy(update={name: getattr(loaded, name) for name in _RELOADABLE})
+                if not config.sources:
+                    raise OttadError("it has no `sources`")
+                fit, readers = self._planner.fit(config), self._new_readers(config)
+            except OttadError as error:
+                self.outputs.event("reload_rejected", f"the old config stays: {error}")
+                return
+            self.fit = fit
+            runtime.tune_allocator(tight_memory=config.budget.memory_mb is not None)
+            self._install(config, readers)
+            waiting = [name for name in Config.model_fields if getattr(loaded, name) != getattr(config, name)]
+            more = f"; changes to {', '.join(waiting)} need a restart" if waiting else ""
+            self.outputs.event("reloaded", f"budgets and sources are as in the file{more}")
+
+    def _new_readers(self, config: Config) -> dict[str, Reader]:
+        kept = {name: reader for name, reader in self.readers.items() if reader.source in config.sources}
+        return {
+            source.name: kept.get(source.name) or Reader(source, self.model.input, self.inbox, self.outputs.event)
+            for source in config.sources
+        }
+
+    def _install(self, config: Config, readers: dict[str, Reader]) -> None:
+        for name in readers:
+            self.lanes.open(name)
+            self.lanes.of(name).ration(config.budget.compute_ratio)
+        with self.inbox.lock:
+            scheduler = self.inbox.scheduler
+            scheduler.replan(config.budget, self.fit.plan)
+            for name, reader in self.readers.items():
+                if readers.get(name) is not reader:
+                    reader.stop()
+                if name not in readers:
+                    scheduler.remove(name)
+            for name, reader in readers.items():
+                if self.readers.get(name) is not reader:
+                    scheduler.add(name, live=reader.live)
+            self.config, self.readers = config, readers
+
+    def _start_readers(self) -> bool:
+        """Whether any is still waiting for a subscriber."""
+        idle = [reader for reader in self.readers.values() if reader.ident is None]
+        if idle and self._files_start_at is None and self.outputs.publisher.has_been_heard():
+            self._files_start_at = time.monotonic() + _SUBSCRIBER_GRACE_S
+        for reader in idle:
+            if reader.live or (self._files_start_at is not None and time.monotonic() >= self._files_start_at):
+                reader.start()
+        return bool(idle)
+
+    def _finished(self) -> bool:
+        with self.inbox.lock:
+            return all(each.ended and not each.frames for each in self.inbox.scheduler.queues.values())
+
+    def _run_errands(self) -> None:
+        while not self._errands.empty():
+            errand, future = self._errands.get()
+            try:
+                future.set_result(errand())
+            except OttadError as error:
+                future.set_exception(error)
+
+    def _obey(self, request: Request) -> str:
+        if request.command != "rollback":
+            self.frozen = request.command == "freeze"
+            said = "weights stay as they are" if self.frozen else "weights may be updated again"
+            self.outputs.event("frozen" if self.frozen else "resumed", said)
+            return said
+        if request.source is not None and request.source not in self.readers:
+            raise OttadError(f"there is no source `{request.source}`{suggest(request.source, self.readers)}")
+        names = list(self.readers) if request.source is None else [request.source]
+        for engine, name in {self.lanes.of(name): name for name in names}.items():
+            engine.rollback()
+            self.outputs.event("rollback", "the operator asked for it", name)
+        self.save_soon = True
+        return f"back at the source weights: {', '.join(names)}"
+
+    def _serve(self, batch: Batch) -> None:
+        engine, flops, start = self.lanes.of(batch.source), self.model.flops, time.monotonic()
+        published = out_of_memory = False
+        try:
+            images = self.model.to_images([frame.pixels for frame in batch.frames])
+            health = [frame.health for frame in batch.frames]
+            answers = engine.predict(
+                images, health, learn=batch.learn, source=batch.source, ceiling_flops=batch.ceiling_flops
+            )
+            if answers.rollback:
+                self.outputs.event("rollback", answers.rollback, batch.source)
+            self.outputs.predictions(batch.frames, answers, self.model.aliases)
+            published = True
+            with self.inbox.lock:
+                self.inbox.scheduler.published(batch)
+            engine.update()
+        except (RuntimeError, MemoryError) as error:
+            if not runtime.is_out_of_memory(error) or (len(batch.frames) == 1 and not batch.learn):
+                raise
+            out_of_memory = True  # handled below, where the traceback has let go of its tensors
+        with self.inbox.lock:
+            self.inbox.scheduler.done(batch, self.model.flops - flops, time.monotonic() - start)
+            if not published:
+                self.inbox.scheduler.put_back(batch)
+        if out_of_memory:
+            engine.restore(engine.trusted)
+            self._shrink(batch)
+        elif self.config.budget.memory_mb:
+            self._refit()
+
+    def _refit(self) -> None:
+        """What is in use between batches can outgrow the plan's estimate, with a 4K decoder for one."""
+        at_rest = memory.used_bytes(self.model.device, self.decoder_pids()) - runtime.cached_gpu_bytes(
+            self.model.device
+        )
+        if at_rest > self.fit.resting_bytes:
+            smaller = self._planner.shrunk(self.fit, at_rest)
+            self._replan(smaller, "more memory is in use than was planned")
+
+    def _shrink(self, batch: Batch) -> None:
+        runtime.release_memory()
+        plan, half = self.fit.plan, len(batch.frames) // 2
+        size = plan.batch if batch.learn else max(half, 1)
+        smaller = replace(plan, batch=size, update_batch=min(half, plan.update_batch))
+        self._replan(replace(self.fit, plan=smaller), "the device ran out of memory")
+
+    def _replan(self, fit: Fit, reason: str) -> None:
+        changed, self.fit, plan = fit.plan != self.fit.plan, fit, fit.plan
+        if changed:
+            with self.inbox.lock:
+                self.inbox.scheduler.replan(self.config.budget, plan)
+            self.outputs.event("shrunk", f"{reason}: batches are now {plan.batch}, and updates {plan.update_batch}")

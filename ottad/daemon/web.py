@@ -1,0 +1,127 @@
+"""The read-only HTTP side: the live page, metrics and health."""
+
+import base64
+import io
+import ipaddress
+import json
+import socket
+import threading
+from contextlib import ExitStack, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.resources import files
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from PIL import Image
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+
+from ottad.config import places
+from ottad.config.schema import HttpConfig
+from ottad.daemon.metrics import StatusCollector
+from ottad.daemon.monitor import Monitor
+from ottad.daemon.outputs import Latest, Outputs
+from ottad.errors import OttadError
+from ottad.types import Pixels
+
+_MOST_CONNECTIONS = 32
+_ASSETS = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+
+class WebServer(ThreadingHTTPServer):
+    def __init__(self, config: HttpConfig, monitor: Monitor, outputs: Outputs, stack: ExitStack) -> None:
+        assert config.listen
+        host, port = places.host_and_port(config.listen)
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            super().__init__((host, port), _Handler)
+        except OSError as error:
+            raise OttadError(f"can't listen on `http.listen` {config.listen}: {error.strerror}") from None
+        self.monitor, self.outputs = monitor, outputs
+        self.hosts = {"localhost", host.lower(), *map(str.lower, config.hosts)}
+        self.registry = CollectorRegistry()
+        self.registry.register(StatusCollector(monitor.status))
+        ProcessCollector(registry=self.registry)
+        self._slots = threading.BoundedSemaphore(_MOST_CONNECTIONS)
+        stack.callback(self.server_close)
+        threading.Thread(target=self.serve_forever, args=[None], name="http", daemon=True).start()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._slots.acquire(blocking=False)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._slots.release()
+
+    def live(self) -> dict[str, Any]:
+        status, latest = self.monitor.status(), self.outputs.latest.copy()
+        history = self.monitor.history.copy()
+        return {
+            "status": status.model_dump(),
+            "frames": {name: _preview(latest[name]) for name in status.sources if name in latest},
+            "history": {name: [past.budget[name].used for past in history] for name in status.budget},
+            "events": [event.model_dump() for event in self.outputs.events.copy()],
+        }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: WebServer
+    timeout = 5
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            self._reply(200, CONTENT_TYPE_LATEST, generate_latest(self.server.registry))
+        elif path in ("/health", "/healthz"):
+            health = self.server.monitor.status().health
+            self._reply(
+                503 if health == "stalled" else 200, "application/json", json.dumps({"health": health}).encode()
+            )
+        elif not self._addressed_to_us():
+            self._reply(403, "text/plain", b"Open this page by IP address, or add its name to `http.hosts`.\n")
+        elif path == "/live.json":
+            self._reply(200, "application/json", json.dumps(self.server.live()).encode())
+        elif path in _ASSETS:
+            name, kind = _ASSETS[path]
+            self._reply(200, f"text/{kind}; charset=utf-8", (files("ottad.daemon") / "page" / name).read_bytes())
+        else:
+            self._reply(404, "text/plain", b"There are /, /health and /metrics.\n")
+
+    def _addressed_to_us(self) -> bool:
+        """Another site can point its own name at this address, and the browser would then let it read the frames."""
+        try:
+            host = urlsplit(f"//{self.headers.get('Host', '')}").hostname or ""
+            return host in self.server.hosts or ipaddress.ip_address(host) is not None
+        except ValueError:
+            return False
+
+    def _reply(self, code: int, kind: str, body: bytes) -> None:
+        with suppress(ConnectionError):
+            self.send_response(code)
+            for name, value in {"Content-Type": kind, "Content-Length": str(len(body)), **_HEADERS}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Requests would flood the journal."""
+
+
+def _preview(latest: Latest) -> dict[str, Any]:
+    raw = seen = _data_url(latest.pixels)
+    if latest.prediction.correction:  # in NumPy: torch would start a second pool of compute threads
+        seen = _data_url((latest.seen.cpu().numpy().transpose(1, 2, 0) * 255).astype(np.uint8))
+    return {"raw": raw, "seen": seen, "prediction": latest.prediction.model_dump()}
+
+
+def _data_url(pixels: Pixels) -> str:
+    Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

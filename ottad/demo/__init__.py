@@ -1,0 +1,1 @@
+"""The whole product, with no camera and no config."""

@@ -1,0 +1,51 @@
+"""Footage made from photos that scikit-image ships."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from skimage import data
+
+from ottad.types import Pixels
+
+SIDE = 256
+SHOT_FRAMES = 8
+
+
+def shots(count: int, seed: int = 0) -> Iterator[Pixels]:
+    """`count` slow pans, each over a different part of one of the photos."""
+    random = np.random.default_rng(seed)
+    photos = [data.chelsea(), data.coffee(), data.stereo_motorcycle()[0], data.rocket()]
+    for shot in range(count):
+        photo = photos[shot % len(photos)][:, :: random.choice([-1, 1])]
+        height, width = photo.shape[:2]
+        side = int(height * random.uniform(0.8, 1.0))
+        top, left = random.integers(0, height - side + 1), (width - side) // 2 + random.integers(-40, 20)
+        for step in range(SHOT_FRAMES):
+            window = photo[top : top + side, left + 2 * step : left + 2 * step + side]
+            yield np.asarray(cv2.resize(window, (SIDE, SIDE), interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def foggy(frames: Iterable[Pixels], seed: int = 0) -> Iterator[Pixels]:
+    """Patchy fog that drifts."""
+    random = np.random.default_rng(seed)
+    size = (4 * SIDE, SIDE)
+    bank: Any = sum(
+        cv2.resize(random.random((cells, 4 * cells)), size, interpolation=cv2.INTER_CUBIC) / cells
+        for cells in (3, 6, 12, 24, 48)
+    )
+    bank = 0.15 + 0.85 * (bank - np.min(bank)) / np.ptp(bank)
+    for number, frame in enumerate(frames):
+        veil = np.roll(bank, 3 * number, axis=1)[:, :SIDE, None]
+        yield (0.13 * frame + 0.87 * 255 * veil).astype(np.uint8)
+
+
+def write_video(path: Path, frames: Iterable[Pixels], fps: float = 12.0) -> None:
+    writer = None
+    for frame in frames:
+        writer = writer or cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"FFV1"), fps, frame.shape[1::-1])
+        writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+    if writer:
+        writer.release()

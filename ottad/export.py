@@ -1,0 +1,53 @@
+"""Adapted weights as a folder that plain timm loads."""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import save
+
+from ottad.config.schema import Config
+from ottad.daemon.lanes import lane_name
+from ottad.daemon.store import Store, UnusableStateError, owner
+from ottad.engine import Engine
+from ottad.errors import UsageError, suggest
+from ottad.files import write_atomically
+from ottad.model.backbone import Backbone
+
+_ORIGINS = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "label_names", "label_descriptions")
+
+
+def saved_engine(model: Backbone, config: Config, source: str | None) -> Engine:
+    """The engine as the daemon last saved it. `source` may be left out where only one state is saved."""
+    saved = sorted(path.stem for path in config.state.dir.glob("*.safetensors"))
+    if not saved:
+        raise UsageError(
+            f"{config.state.dir} has no saved state; the daemon saves at exit and every `state.save_every_s`"
+        )
+    name = lane_name(config, source or (saved[0] if len(saved) == 1 else ""))
+    if name not in saved:
+        raise UsageError(f"--source should name a source with saved state{suggest(name, saved)}")
+    store, engine = Store(config.state.dir, owner(model, config.adapt)), Engine(model, config)
+    try:
+        engine.restore(store.load(name))
+    except UnusableStateError as error:
+        raise UsageError(f"can't export {store.path(name)}: {error}") from None
+    return engine
+
+
+def export(engine: Engine, folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty")
+    model, adapted = engine.model, engine.adapter.answering
+    weights = model.net.state_dict() | adapted.trained | adapted.stored
+    about = {key: value for key, value in model.net.pretrained_cfg.items() if key not in _ORIGINS}
+    config = {
+        "architecture": about.pop("architecture"),
+        "num_classes": model.classes,
+        "label_names": [names[0] for names in model.aliases],
+        "model_args": getattr(model.net, "model_args", {}),
+        "pretrained_cfg": about | {"num_classes": model.classes},
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}
+    write_atomically(folder / "model.safetensors", save(tensors))
+    write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())

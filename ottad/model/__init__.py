@@ -1,0 +1,1 @@
+"""The network: loading it, running it fast, and counting what that costs."""

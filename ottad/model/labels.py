@@ -1,0 +1,88 @@
+"""Class names, from a user's file or from the model."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import nn
+
+from ottad.config import tables, yaml_text
+from ottad.errors import UsageError
+
+_NUMBERED = re.compile(r"(\d+)\s*[:.)=\s]\s*(\S.*)")
+
+
+def class_names(net: nn.Module, classes: int, file: Path | None = None) -> list[list[str]]:
+    """For each class, the name to publish, then the others that it answers to."""
+    config: dict[str, Any] = getattr(net, "pretrained_cfg", {})
+    if file:
+        return [[name] for name in read_labels(file, classes)]
+    if own := config.get("label_names"):
+        return [[name] for name in _counted(_in_order(own, "the model's label_names"), classes, "the model's config")]
+    if subset := infer_imagenet_subset({"num_classes": classes}):
+        info = ImageNetInfo(subset)
+        full = [info.index_to_description(i) for i in range(classes)]
+        return [[*text.split(", "), text, wnid] for text, wnid in zip(full, info.label_names(), strict=True)]
+    return [[str(index)] for index in range(classes)]
+
+
+def read_labels(path: Path, classes: int) -> list[str]:
+    text = tables.read_text(path, limit_mb=8)
+    if path.suffix.lower() == ".json":
+        try:
+            names = _in_order(json.loads(text), path)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path} is not valid JSON: {error}") from None
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        names = _in_order(yaml_text.parse(text, str(path)), path)
+    else:
+        names = _from_lines(text, path, classes)
+    return _counted(names, classes, path)
+
+
+def _counted(names: list[str], classes: int, origin: object) -> list[str]:
+    if len(names) != classes:
+        raise UsageError(
+            f"{origin} has {len(names)} labels, but the model's head has {classes} classes; "
+            "`model.labels` should be a file with one name for each class, and nothing else"
+        )
+    return names
+
+
+def _in_order(data: Any, origin: object) -> list[str]:
+    """From a list, index to name, name to index, or one of those under a usual key."""
+    if isinstance(data, dict):
+        for wrapper in ("label_names", "id2label", "labels", "names", "classes", "class_to_idx"):
+            if isinstance(data.get(wrapper), list | dict):
+                return _in_order(data[wrapper], origin)
+        return _by_index([(str(key), str(value)) for key, value in data.items()], origin)
+    if not isinstance(data, list) or any(isinstance(name, list | dict) for name in data):
+        raise UsageError(f"{origin} should hold a list of names, or a mapping between names and indexes")
+    return [str(name) for name in data]
+
+
+def _by_index(pairs: list[tuple[str, str]], origin: object) -> list[str]:
+    for candidate in (pairs, [pair[::-1] for pair in pairs]):
+        numbered = sorted((int(index), name) for index, name in candidate if index.isdecimal())
+        if [index for index, _ in numbered] == list(range(len(pairs))):
+            return [name for _, name in numbered]
+    raise UsageError(f"{origin}: class indexes should run from 0 to {len(pairs) - 1}, each once")
+
+
+def _from_lines(text: str, path: Path, classes: int) -> list[str]:
+    """Only numbered rows may have a title or header above them: elsewhere, dropping a row could shift labels."""
+    lines = [line.strip() for line in text.splitlines() if line.strip(tables.DELIMITERS + " ")]
+    for delimiter in tables.DELIMITERS:
+        table = [[cell for cell in row if cell] for _, row in tables.rows(text, delimiter, path)]
+        if len(table) == 1 and len(table[0]) == classes:
+            return table[0]
+        pairs = [(row[0], row[1]) for row in table if len(row) == 2 and any(cell.isdecimal() for cell in row)]
+        if len(pairs) >= max(2, len(table) - 3):
+            return _by_index(pairs, path)
+    if len(numbered := [match for line in lines if (match := _NUMBERED.fullmatch(line))]) == len(lines):
+        indexes = sorted(int(match[1]) for match in numbered)
+        if indexes == list(range(len(lines))):
+            return _by_index([(match[1], match[2]) for match in numbered], path)
+    return [line.strip(tables.DELIMITERS + '"') for line in lines]

@@ -1,0 +1,77 @@
+"""The device, its threads and the allocator."""
+
+import ctypes
+import os
+import platform
+import resource
+
+import psutil
+import torch
+
+from ottad.errors import OttadError
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_DEFAULT_THREADS = torch.get_num_threads()  # it heeds OMP_NUM_THREADS
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def pick_device(name: str) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        # Not a usage error: a driver that is late at boot deserves another try.
+        raise OttadError(f"`model.device` is {name}, but torch sees {torch.cuda.device_count()} CUDA devices")
+    return device
+
+
+def cores() -> int:
+    """Physical cores that this process may run on."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def tune_process(threads: int | None, *, tight_memory: bool) -> None:
+    torch.set_num_threads(threads or min(cores(), _DEFAULT_THREADS))
+    tune_allocator(tight_memory=tight_memory)
+
+
+def tune_allocator(*, tight_memory: bool) -> None:
+    """Reusing freed activations saves a page fault per 4 KiB. Under a memory limit they go back at once instead."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**18 if tight_memory else 2**30)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**22 if tight_memory else 2**30)
+
+
+def release_memory() -> None:
+    torch.cuda.empty_cache()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def peak_resident_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def gpu_bytes(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def cached_gpu_bytes(device: torch.device) -> int:
+    """What torch holds for the next batch's activations."""
+    return gpu_bytes(device) and gpu_bytes(device) - torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Jetsons report it as an NVML assertion, and the CPU allocator as a plain RuntimeError."""
+    signs = ("NVML_SUCCESS", "can't allocate memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def has_avx512(device: torch.device) -> bool:
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def half_type(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that this hardware multiplies natively, if any."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return torch.bfloat16 if has_avx512(device) and torch.cpu._is_avx512_bf16_supported() else None

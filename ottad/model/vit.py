@@ -1,0 +1,45 @@
+"""Shortcuts through timm's vision transformer that leave its output as it is."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from timm.layers import Attention, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ottad.model.kernels import Kernels, compute_type
+
+
+def shorten(net: Any, kernels: Kernels) -> None:
+    """A head that reads the class token alone needs nothing else from the last block."""
+    if type(net) is not VisionTransformer:
+        return
+    class_token_only = net.global_pool == "token" and net.attn_pool is None
+    for block in net.blocks:
+        if type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None:
+            queries = 1 if class_token_only and block is net.blocks[-1] else None
+            block.forward = partial(_block, block, kernels, queries)
+
+
+def _block(block: Any, kernels: Kernels, queries: int | None, x: Tensor) -> Tensor:
+    x = x[:, :queries] + block.ls1(_attention(block.attn, block.norm1(x), queries))
+    return x + block.ls2(_mlp(block.mlp, kernels, block.norm2(x)))
+
+
+def _attention(layer: Any, x: Tensor, queries: int | None) -> Tensor:
+    q, k, v = layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
+    q, k = layer.q_norm(q[:, :, :queries]), layer.k_norm(k)
+    if v.is_cpu and v.dtype == torch.bfloat16:  # twice as fast as the fused kernel, which has no bfloat16 path
+        mixed = ((q * layer.scale) @ k.mT).softmax(-1) @ v
+    else:
+        mixed = functional.scaled_dot_product_attention(q, k, v)
+    return layer.proj(layer.norm(mixed.transpose(1, 2).flatten(2)))
+
+
+def _mlp(layer: Any, kernels: Kernels, x: Tensor) -> Tensor:
+    exact_gelu = type(layer) is Mlp and isinstance(layer.act, nn.GELU) and layer.act.approximate == "none"
+    if exact_gelu and not x.requires_grad and (packed := kernels.packed(layer.fc1)):
+        return layer.fc2(layer.norm(packed.multiply(x, compute_type(), then="gelu")))
+    return layer(x)

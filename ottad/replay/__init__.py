@@ -1,0 +1,1 @@
+"""Playing labelled streams through the engine, and scoring them."""

@@ -1,0 +1,117 @@
+"""A replay's results, and the tallies that they are made from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+from tabulate import tabulate
+
+_POINTS = 200
+
+
+class Score(BaseModel):
+    """Percentages are of scored frames, and null where there are none."""
+
+    name: str
+    frames: int
+    accuracy: float | None
+    source_accuracy: float | None
+    error: float | None
+    source_error: float | None
+
+
+class DomainScore(Score):
+    loop: int
+
+
+class Rollback(BaseModel):
+    frame: int
+    reason: str
+
+
+class Result(Score):
+    model: str
+    method: str
+    mean_error: float | None
+    domains: list[DomainScore]
+    loops: list[Score]
+    timeline: list[Score]
+    frames_per_s: float
+    compute_ratio: float
+    peak_compute_ratio: float | None
+    gflops_per_frame: float
+    updated_parameters: int
+    peak_memory_mb: float
+    updates: int
+    rollbacks: int
+    rollback_events: list[Rollback]
+
+
+@dataclass
+class Tally:
+    frames: int = 0
+    scored: int = 0
+    right: int = 0
+    source_right: int = 0
+
+    def add(self, label: int | None, top: int, source_top: int) -> None:
+        self.frames += 1
+        self.scored += label is not None
+        self.right += top == label
+        self.source_right += source_top == label
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    def fields(self, name: str) -> dict[str, Any]:
+        counts = {
+            "accuracy": self.right,
+            "source_accuracy": self.source_right,
+            "error": self.scored - self.right,
+            "source_error": self.scored - self.source_right,
+        }
+        shares = {key: round(100 * count / self.scored, 4) if self.scored else None for key, count in counts.items()}
+        return {"name": name, "frames": self.frames, **shares}
+
+
+class Timeline:
+    """At most a fixed number of equal spans: neighbours merge as the stream grows."""
+
+    def __init__(self) -> None:
+        self.spans, self._width = [Tally()], 64
+
+    def current(self) -> Tally:
+        if self.spans[-1].frames == self._width and len(self.spans) == _POINTS:
+            self.spans = [a + b for a, b in zip(self.spans[::2], self.spans[1::2], strict=True)]
+            self._width *= 2
+        if self.spans[-1].frames == self._width:
+            self.spans.append(Tally())
+        return self.spans[-1]
+
+
+def gain(score: Score) -> float | None:
+    return None if score.accuracy is None or score.source_accuracy is None else score.accuracy - score.source_accuracy
+
+
+def table(result: Result) -> str:
+    several = len(result.loops) > 1
+    scores = [*(result.loops if several else result.domains if len(result.domains) > 1 else []), result]
+    names = [score.name for score in scores[:-1]] + ["all"]
+    rows = [
+        [name, s.frames, s.source_accuracy, s.accuracy, gain(s), s.error] for name, s in zip(names, scores, strict=True)
+    ]
+    headers = ["", "frames", "frozen %", f"{result.method} %", "gain", "error %"]
+    return (
+        tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f", ".1f"], missingval="-")
+        + f"\n\n{result.frames_per_s:.1f} frames/s, {result.gflops_per_frame:.2f} GFLOPs a frame "
+        f"({result.compute_ratio:.2f} times inference), peak {result.peak_memory_mb:.0f} MB\n"
+        f"{result.updates} updates of {result.updated_parameters:,} parameters, {result.rollbacks} rollbacks"
+    )
+
+
+def comparison(results: list[Result]) -> str:
+    rows = [
+        [r.name, r.source_accuracy, r.accuracy, gain(r), r.compute_ratio, r.frames_per_s, r.rollbacks] for r in results
+    ]
+    headers = ["run", "frozen %", "accuracy %", "gain", "cost", "frames/s", "rollbacks"]
+    return tabulate(rows, headers, "github", floatfmt=["", ".1f", ".1f", "+.1f", ".2f", ".1f"], missingval="-")

@@ -1,0 +1,132 @@
+"""Many replays of one dataset. Each result is a file, so an interrupted sweep resumes."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from multiprocessing import active_children, get_context
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load, save
+from tqdm import tqdm
+
+from ottad import methods
+from ottad.config.loader import load_config
+from ottad.config.schema import Config
+from ottad.engine import open_model
+from ottad.errors import OttadError, UsageError
+from ottad.files import write_atomically
+from ottad.model import runtime
+from ottad.replay.run import FrozenAnswers, Replay, open_stream
+from ottad.replay.scores import Result
+
+MOST_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    config: Config
+    data: Path
+
+    def key(self, *sections: str) -> str:
+        """Changes with the settings, and when a file that they name is changed."""
+        settings = self.config.model_dump(mode="json", include=set(sections), exclude={"model": {"threads"}})
+        files = [self.data, self.config.model.checkpoint, self.config.model.labels]
+        files += [self.config.adapt.calibration] * ("adapt" in sections)
+        stamps = [(str(file), file.stat().st_mtime_ns) for file in files if file and file.exists()]
+        return hashlib.sha256(json.dumps([settings, stamps], sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def result_name(self) -> str:
+        return f"run-{self.key('model', 'adapt', 'budget', 'watchdog', 'replay')}.json"
+
+    @property
+    def frozen_name(self) -> str:
+        return f"frozen-{self.key('model', 'replay')}.safetensors"
+
+
+def expand(data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Mapping[str, list[Any]]) -> list[Run]:
+    """Every run's config is checked before any starts. Methods in `grid` replace the file's `sweep.runs`."""
+    sweep = load_config(file, overrides).sweep
+    listed = [{}] if "adapt.method" in grid else sweep.runs or [{}]
+    grid = {**sweep.grid, **grid}
+    if not 0 < len(listed) * prod(map(len, grid.values())) <= MOST_RUNS:
+        raise UsageError(f"`sweep` should make from 1 to {MOST_RUNS} runs")
+    runs = []
+    for own, *values in product(listed, *grid.values()):
+        changes = own | dict(zip(grid, values, strict=True))
+        config = load_config(file, {**overrides, **changes})
+        methods.find(config.adapt.method).checked_options(config.adapt)
+        shown = [f"{key.rpartition('.')[2]}={value}" for key, value in changes.items() if key != "adapt.method"]
+        runs.append(Run(" ".join([config.adapt.method, *shown]), config, data.absolute()))
+    return runs
+
+
+def play(run: Run, frozen: bytes | None, threads: int | None) -> tuple[Result, bytes]:
+    """What a worker does. Only the data and the model need to be on its own disk."""
+    run.config.model.threads = run.config.model.threads or threads
+    model = open_model(run.config)
+    known: FrozenAnswers = {int(part): array("i", tops) for part, tops in (load(frozen) if frozen else {}).items()}
+    replay = Replay(model, run.config, open_stream(run.data, model, run.config), known)
+    result = replay.run(progress=False)
+    return result, save({str(part): np.asarray(tops) for part, tops in replay.frozen.items()})
+
+
+def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = None) -> list[Result]:
+    """The first run on each model and stream also makes the frozen comparison, and the others reuse it."""
+    out.mkdir(parents=True, exist_ok=True)
+    names = [(run, out / run.result_name, out / run.frozen_name) for run in runs]
+    todo = list({result: (run, result, frozen) for run, result, frozen in names if not result.exists()}.values())
+    first = list({entry[2]: entry for entry in reversed(todo) if not entry[2].exists()}.values())
+    threads = None if cluster else max(1, runtime.cores() // jobs)
+    failures = []
+    with (
+        _executor(jobs, cluster) as pool,
+        tqdm(total=len(runs), initial=len(runs) - len(todo), unit="run", disable=None) as bar,
+    ):
+        for wave in (first, [entry for entry in todo if entry not in first]):
+            known = {frozen: frozen.read_bytes() for frozen in {entry[2] for entry in wave} if frozen.exists()}
+            futures = {pool.submit(play, entry[0], known.get(entry[2]), threads): entry for entry in wave}
+            for future in as_completed(futures):
+                run, result_file, frozen_file = futures[future]
+                if error := future.exception():
+                    if isinstance(error, UsageError):
+                        raise error
+                    failures.append(f"{run.name}: {error!r}")
+                    continue
+                result, frozen = future.result()
+                write_atomically(frozen_file, frozen)
+                write_atomically(result_file, result.model_dump_json(indent=1).encode())
+                bar.update()
+    if failures:
+        raise OttadError("some runs failed, and the same command will try only those again:\n" + "\n".join(failures))
+    return [
+        Result.model_validate_json(file.read_bytes()).model_copy(update={"name": run.name}) for run, file, _ in names
+    ]
+
+
+@contextmanager
+def _executor(jobs: int, cluster: str | None) -> Iterator[Executor]:
+    if cluster is None:
+        pool = ProcessPoolExecutor(jobs, get_context("spawn"))
+        try:
+            yield pool
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for worker in active_children():  # an interrupt shouldn't wait for the runs in hand
+                worker.terminate()
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise UsageError("--cluster needs Dask: pip install distributed") from None
+    with Client(cluster, timeout=10) as client:
+        yield client.get_executor(pure=False)

@@ -1,0 +1,1 @@
+"""Frames in: reading, cutting, checking, queueing and scheduling them. No tensors."""

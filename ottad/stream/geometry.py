@@ -1,0 +1,58 @@
+"""From a camera's frame to the model's input."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ottad.types import InputSpec, Pixels
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Rotates, takes the region of interest, then resizes and crops as timm's own evaluation transform does."""
+
+    spec: InputSpec
+    rotate: int = 0
+    roi: tuple[float, float, float, float] | None = None
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        pixels = np.rot90(pixels, -self.rotate // 90)
+        if self.roi:
+            pixels = pixels[_span(*self.roi[1::2], pixels.shape[0]), _span(*self.roi[::2], pixels.shape[1])]
+        if pixels.shape[:2] == (self.spec.height, self.spec.width):
+            return np.ascontiguousarray(pixels)
+        return self._resize(pixels)
+
+    def _resize(self, pixels: Pixels) -> Pixels:
+        """Only what the crop keeps is resized. Whole factors go through OpenCV, which is far faster at them."""
+        spec, sides = self.spec, np.array(pixels.shape[:2])
+        size = np.array([spec.height, spec.width])
+        scaled = np.floor(size / spec.crop_pct)
+        if spec.crop_mode == "border":
+            padded = np.ceil(scaled * (sides / scaled).max()).astype(int)
+            margin = (np.maximum(padded, sides) - sides + 1) // 2
+            pixels = np.pad(pixels, [(margin[0],) * 2, (margin[1],) * 2, (0, 0)], constant_values=128)
+            sides = np.array(pixels.shape[:2])
+        if spec.crop_mode != "squash":
+            scaled = np.floor(sides * (scaled / sides).max() + 1e-6)
+        step = sides / scaled
+        start = np.round((scaled - size) / 2) * step
+        reach = 2 * np.maximum(step, 1)  # the filter reads this far outside the crop
+        low = np.maximum(start - reach, 0).astype(int)
+        high = np.minimum(np.ceil(start + size * step + reach), sides).astype(int)
+        factor = max(1, int(step.min() / 1.5))
+        rows, columns = (high - low) // factor
+        part = pixels[low[0] : low[0] + rows * factor, low[1] : low[1] + columns * factor]
+        if factor > 1:
+            part = np.asarray(cv2.resize(part, (columns, rows), interpolation=cv2.INTER_AREA))
+        top, left = (start - low) / factor
+        bottom, right = np.minimum((start + size * step - low) / factor, (rows, columns))
+        kind = Image.Resampling.__members__.get(spec.interpolation.upper(), Image.Resampling.BILINEAR)
+        return np.asarray(Image.fromarray(part).resize((spec.width, spec.height), kind, (left, top, right, bottom)))
+
+
+def _span(start: float, size: float, side: int) -> slice:
+    first = min(round(start * side), side - 1)
+    return slice(first, max(round((start + size) * side), first + 1))

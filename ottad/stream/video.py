@@ -1,0 +1,112 @@
+"""Frames of a video or camera, from a process of its own."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing import Pipe
+
+import numpy as np
+
+from ottad.config import uris
+from ottad.stream.geometry import Cutter
+from ottad.stream.images import BadMediaError
+from ottad.types import Frame
+
+_START_S = 20.0  # for Python and OpenCV to load on a busy device
+_FILE_SILENCE_S = 300.0
+# FFmpeg conceals damage and plays on, so its log is the only sign. It has harmless errors too.
+_DAMAGE = re.compile(
+    rb"[^\]\n]*(error while decoding|error splitting|invalid nal|invalid data|partial file|ended prematurely|corrupt"
+    rb"|truncat|damaged|overread|concealing|invalid as first byte|exceeds containing|error [dy][c=])[^\n]*",
+    re.IGNORECASE,
+)
+
+
+class VideoProcess:
+    """Iterating gives frames and, for a live source, the reason each time it is lost.
+
+    It raises `BadMediaError` if a file is cut or damaged, or if the decoder hangs or dies.
+    """
+
+    def __init__(
+        self,
+        uri: str,
+        cutter: Cutter,
+        *,
+        source: str = "",
+        max_fps: float | None = None,
+        timeout_s: float = 5.0,
+        first_index: int = 0,
+    ) -> None:
+        live = uris.is_live(uri)
+        self._source, self._shape = source, (cutter.spec.height, cutter.spec.width, 3)
+        self._silence_s = timeout_s + 5 if live else _FILE_SILENCE_S
+        self._log = None if live else tempfile.TemporaryFile()  # noqa: SIM115
+        self._frames, theirs = Pipe(duplex=False)
+        environment = {
+            k: v for k, v in os.environ.items() if not k.startswith(("OPENCV_FFMPEG_LOG", "OPENCV_FFMPEG_DE"))
+        }
+        environment.setdefault("OPENCV_FFMPEG_CAPTURE_OPTIONS", "rtsp_transport;tcp")
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", "ottad.stream.capture", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=self._log or subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                bufsize=0,
+                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+            )
+        self.pid = self._child.pid
+        uri = uri if live else os.path.abspath(uri)  # noqa: PTH100
+        job = {"uri": uri, "cutter": asdict(cutter), "max_fps": max_fps, "timeout_s": timeout_s}
+        assert self._child.stdin
+        with suppress(BrokenPipeError):
+            self._child.stdin.write(json.dumps(job | {"first_index": first_index}).encode() + b"\n")
+
+    def __iter__(self) -> Iterator[Frame | str]:
+        patience_s = max(_START_S, self._silence_s)
+        while True:
+            if not self._frames.poll(patience_s):
+                raise BadMediaError("the decoder hangs")
+            try:
+                message = self._frames.recv_bytes()
+            except (EOFError, OSError):
+                raise BadMediaError("the decoder crashed") from None
+            patience_s, split = self._silence_s, message.index(b"\n")
+            header = json.loads(message[:split])
+            if "end" in header:
+                if reason := header["end"] or self._damage():
+                    raise BadMediaError(reason)
+                return
+            if "lost" in header:
+                yield header["lost"]
+            elif header:
+                yield Frame(
+                    np.frombuffer(message, np.uint8, offset=split + 1).reshape(self._shape), self._source, **header
+                )
+
+    def _damage(self) -> str | None:
+        assert self._log
+        self._log.seek(0)
+        found = next(filter(None, map(_DAMAGE.search, self._log)), None)
+        return f"cut or damaged: {found[0].decode(errors='replace').strip()}" if found else None
+
+    def kill(self) -> None:
+        """Safe from any thread. It ends the iteration."""
+        self._child.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver can outlive SIGKILL
+            self._child.wait(1)
+        for handle in (self._frames, self._child.stdin, self._log):
+            if handle:
+                handle.close()

@@ -1,0 +1,35 @@
+"""Records that pass between the packages."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Pixels = NDArray[np.uint8]
+"""One image: (height, width, 3), RGB."""
+
+FrameHealth = Literal["ok", "black", "frozen", "noise", "invalid"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One image at the model's input size, and where it came from. Never a label."""
+
+    pixels: Pixels
+    source: str = ""
+    index: int = 0
+    captured_at: float = 0.0  # Unix seconds, for subscribers
+    arrived: float = 0.0  # monotonic seconds, for deadlines
+    health: FrameHealth = "ok"
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """How a model wants its images cut, as its timm config says."""
+
+    height: int
+    width: int
+    crop_pct: float = 1.0
+    crop_mode: str = "center"
+    interpolation: str = "bicubic"

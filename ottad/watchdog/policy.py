@@ -1,0 +1,73 @@
+"""The watchdog's states: watching, or serving the frozen model for a while after a rollback."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from ottad.config.schema import WatchdogConfig
+from ottad.watchdog.detectors import Collapse, Overturns, Probe
+
+State = Literal["ok", "suspect", "recovering", "backoff"]
+
+RECOVERY_FRAMES = 16
+_MOST_DOUBLINGS = 8
+
+
+class Watchdog:
+    """Time is counted in frames, so a replay behaves as the daemon would."""
+
+    def __init__(self, config: WatchdogConfig, classes: int) -> None:
+        self._config, self._classes = config, classes
+        self.least_gap = 1.0  # between routine probes, in frames, where compute is rationed
+        self.forget()
+
+    def forget(self) -> None:
+        self._strikes = self._quiet_frames = self._hold_frames = 0
+        self._owed = 1.0
+        self._new_detectors()
+
+    def _new_detectors(self) -> None:
+        self._overturns, self._collapse = Overturns(self._classes), Collapse()
+
+    @property
+    def holding(self) -> bool:
+        return self._hold_frames > 0
+
+    @property
+    def state(self) -> State:
+        if self.holding:
+            return "backoff" if self._strikes >= self._config.patience else "recovering"
+        return "suspect" if self._overturns.level > 1.2 or self._collapse.suspicious else "ok"
+
+    def probes_due(self, frames: int) -> int:
+        """How many of `frames` adapted answers to check: a trickle, more on probation, and half under suspicion."""
+        if not self._config.enabled:
+            return 0
+        raised = 0.5 if self.state == "suspect" else 0.25 if self._strikes else 0.0
+        rate = max(raised, 1 / max(self._config.probe_every, self.least_gap))
+        self._owed = min(self._owed + frames * rate, frames + 1)
+        return min(int(self._owed), frames)
+
+    def observe(self, probes: Iterable[Probe]) -> str | None:
+        """The reason to roll back, if there is one."""
+        for probe in probes:
+            self._owed = max(0.0, self._owed - 1)
+            if reason := self._collapse.observe(probe) or self._overturns.observe(probe):
+                return reason
+        return None
+
+    def served(self, frames: int) -> None:
+        if self.holding:
+            self._hold_frames -= frames
+            return
+        self._quiet_frames += frames
+        if self._quiet_frames >= self._config.backoff_frames:
+            self._strikes, self._quiet_frames = max(0, self._strikes - 1), 0
+
+    def rolled_back(self, *, strike: bool) -> None:
+        """An operator's rollback is no strike against the method."""
+        self._new_detectors()
+        self._strikes += strike
+        self._quiet_frames = 0
+        excess = min(self._strikes - self._config.patience, _MOST_DOUBLINGS)
+        backoff = self._config.backoff_frames * 2**excess if strike and excess >= 0 else 0
+        self._hold_frames = max(self._hold_frames, backoff, RECOVERY_FRAMES)

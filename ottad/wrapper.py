@@ -1,0 +1,91 @@
+"""ottad's engine around a timm model, with no daemon."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ottad.config.loader import load_config
+from ottad.engine import Engine
+from ottad.errors import UsageError
+from ottad.model import runtime
+from ottad.model.backbone import Backbone
+from ottad.stream.geometry import Cutter
+from ottad.stream.health import HealthCheck
+from ottad.types import FrameHealth, Pixels
+
+
+class Adaptive:
+    """Call it as you would `model`, on one stream's frames in order. It works on a copy, on `model`'s device.
+
+    `settings` are dotted config keys, such as `{"budget.compute_ratio": 2}`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        method: str = "auto",
+        *,
+        calibration: str | Path | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        given = {
+            "model.name": getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__),
+            "model.device": str(next(model.parameters()).device),
+            "adapt.method": method,
+            "adapt.calibration": calibration and str(calibration),
+        }
+        config = load_config(None, {**given, **(settings or {})})
+        runtime.tune_allocator(tight_memory=False)
+        with torch.inference_mode(False):
+            self.engine = Engine(Backbone(copy.deepcopy(model), config.model), config)
+        self.health: list[str] = []
+        self._cut, self._check = Cutter(self.engine.model.input), HealthCheck()
+
+    @property
+    def labels(self) -> list[str]:
+        return [names[0] for names in self.engine.model.aliases]
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def __call__(self, batch: Tensor | Sequence[Pixels | Image.Image]) -> Tensor:
+        """Logits for a batch as timm's transform makes it, or for a list of RGB images of any size."""
+        model = self.engine.model
+        if not len(batch):
+            return torch.empty(0, model.classes, device=model.device)
+        if isinstance(batch, Tensor):
+            images, health = self._from_tensor(batch)
+        else:
+            frames = [self._cut(_rgb(image)) for image in batch]
+            images, health = model.to_images(frames), [self._check(frame) for frame in frames]
+        answers = self.engine.predict(images, health)
+        self.engine.update()
+        self.health = answers.health
+        return answers.logits.to(model.device, copy=True)
+
+    def _from_tensor(self, batch: Tensor) -> tuple[Tensor, list[FrameHealth]]:
+        model = self.engine.model
+        shape = (model.channels, model.input.height, model.input.width)
+        if batch.shape[1:] != shape or not batch.is_floating_point():
+            raise UsageError(
+                f"expected a normalised float batch of shape (N, {str(shape)[1:]}, not {tuple(batch.shape)}"
+            )
+        images = model.denormalise(batch.detach())
+        finite = images.sum((1, 2, 3)).isfinite().tolist()
+        pixels = (images * 255).clamp_(0, 255).round_().byte().cpu().numpy()
+        return images, [
+            self._check(cv2.merge(tuple(p))) if ok else "invalid" for p, ok in zip(pixels, finite, strict=True)
+        ]
+
+
+def _rgb(image: Pixels | Image.Image) -> Pixels:
+    pixels = np.asarray(image.convert("RGB") if isinstance(image, Image.Image) else image)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        raise UsageError(f"expected 8-bit RGB images of shape (height, width, 3), not {pixels.dtype} {pixels.shape}")
+    return pixels
