@@ -86,7 +86,8 @@ class Adapter(Stateful):
 
     def new_descent(self, parameters: list[Tensor]) -> Descent:
         lr, lr_batch = (self.config.lr, None) if self.config.lr else (self.lr, self.lr_batch)
-        kind = self.config.optimizer or self.optimizer
+        asked = self.config.optimizer or self.optimizer
+        kind = self.optimizer if self.optimizer.endswith(asked) else asked  # a method keeps its own form of SGD
         return Descent(parameters, kind, lr, lr_batch, self.weight_decay, self.model.loss_scale)
 
     def setup(self) -> None:

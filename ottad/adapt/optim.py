@@ -12,6 +12,7 @@ from ottad.adapt.state import Stateful
 
 _KINDS: dict[str, tuple[Any, dict[str, Any]]] = {
     "sgd": (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    "heavy-ball-sgd": (torch.optim.SGD, {"momentum": 0.9}),
     "plain-sgd": (torch.optim.SGD, {}),
     "adam": (torch.optim.Adam, {}),
     "quick-adam": (torch.optim.Adam, {"betas": (0.5, 0.99)}),

@@ -17,16 +17,15 @@ from ottad.model.backbone import Backbone
 class Remedy(NamedTuple):
     filter: Callable[[Tensor], Tensor]
     symptoms: tuple[str, ...]
-    flattery: float = 0.0  # added local contrast raises the evidence by about this much even where it doesn't help
 
 
 REMEDIES = {
     "stretch": Remedy(filters.stretch, ("narrow",)),
-    "dehaze": Remedy(filters.dehaze, ("veiled",), 0.04),
+    "dehaze": Remedy(filters.dehaze, ("veiled",)),
     "denoise": Remedy(filters.denoise, ("noisy",)),
     "despeckle": Remedy(filters.despeckle, ("noisy", "gritty")),
     "smooth": Remedy(filters.smooth, ("blocky", "gritty")),
-    "sharpen": Remedy(filters.sharpen, ("soft",), 0.02),
+    "sharpen": Remedy(filters.sharpen, ("soft",)),
 }
 _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
 _ENOUGH_FRAMES = 40
@@ -44,21 +43,26 @@ def names_conditions(model: Backbone) -> bool:
     return model.classes <= _FEW_CLASSES and any(map(_CONDITION.fullmatch, words))
 
 
-def evidence(logits: Tensor) -> Tensor:
-    """How far the top class stands above the rest. Unlike a probability, it doesn't saturate with few classes."""
+def evidence(logits: Tensor, scenes: float) -> Tensor:
+    """How far the top class stands above the rest. Unlike a probability, it doesn't saturate with few classes.
+
+    What different scenes share is discounted: a filter's artefacts raise the same classes in all of them.
+    """
+    logits = logits - 0.6 * (1 - 1 / max(scenes, 1)) * logits.mean(0)
     return logits.amax(1) - logits.mean(1)
 
 
 class Record(Stateful):
     """One remedy's results on frames that the frozen model has seen both ways."""
 
-    def __init__(self, flattery: float) -> None:
-        self.rows, self.flattery = Fifo(2 * _ENOUGH_FRAMES), flattery
+    def __init__(self) -> None:
+        self.rows = Fifo(2 * _ENOUGH_FRAMES)
 
     def add(self, raw: Tensor, corrected: Tensor, weights: Tensor) -> None:
         answers = corrected.argmax(1)
         overturned = (answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > 0.8)
-        self.rows.push(weights.to(raw.device), evidence(raw), evidence(corrected), answers.where(overturned, -1))
+        scores = (evidence(logits, float(weights.sum())) for logits in (raw, corrected))
+        self.rows.push(weights.to(raw.device), *scores, answers.where(overturned, -1))
 
     def gain(self) -> tuple[float, float]:
         """The relative rise in evidence, and its standard error."""
@@ -69,7 +73,7 @@ class Record(Stateful):
         gains = (corrected - raw) / (weights @ (raw + corrected) / (2 * count) + 1e-6)
         mean = weights @ gains / count
         variance = (weights @ (gains - mean) ** 2 + 2 * _SPREAD**2) / (count + 1)
-        return float(mean.nan_to_num(0)) - self.flattery, float((variance / count).sqrt().nan_to_num(math.inf))
+        return float(mean.nan_to_num(0)), float((variance / count).sqrt().nan_to_num(math.inf))
 
     def erases_evidence(self, classes: int) -> bool:
         """Sure answers that all turn into one other class: the mark of a model that classifies the conditions."""
@@ -93,7 +97,7 @@ class Trial(Stateful):
         self._forget()
 
     def _forget(self) -> None:
-        self.records = {name: Record(remedy.flattery) for name, remedy in REMEDIES.items()}
+        self.records = {name: Record() for name in REMEDIES}
         self.age = 0
 
     def restart(self) -> None:

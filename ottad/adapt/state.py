@@ -43,8 +43,8 @@ def _restore(current: Any, saved: Any, device: torch.device) -> Any:
         current.load_state_dict({**current.state_dict(), "state": dict(enumerate(_copy(saved)))})
     elif isinstance(current, torch.Generator):
         current.set_state(saved)
-    elif isinstance(current, Tensor) and current.requires_grad:  # in place: an optimiser holds it
-        current.data.copy_(saved)
+    elif isinstance(current, Tensor) and current.shape == saved.shape:
+        current.data.copy_(saved)  # in place: it keeps its layout, and an optimiser may hold it
     elif isinstance(saved, dict):
         return {name: _restore((current or {}).get(name), item, device) for name, item in saved.items()}
     elif isinstance(saved, list):

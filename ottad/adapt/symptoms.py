@@ -12,12 +12,11 @@ NORMAL = {
     "veiled": (-1.5, 1.0),  # shadows are lifted, and local relief is weak
     "noisy": (-4.9, 0.4),  # even the calm parts have grain
     "gritty": (-0.43, 0.32),  # fine edges outweigh coarse ones
-    "soft": (0.43, 0.32),  # the reverse
+    "soft": (0.43, 0.32),  # the reverse, unless blocks explain it
     "blocky": (-1.97, 0.37),  # edges line up along rows and columns
 }
 NAMES = tuple(NORMAL)
 _MOST = 6.0
-_MIMICS = (("veiled", "soft", 1.0), ("soft", "blocky", 2.0))  # blur also lifts shadows, and blocks also lose detail
 
 
 def measure(x: Tensor) -> Tensor:
@@ -39,8 +38,7 @@ def measure(x: Tensor) -> Tensor:
     ]
     mean, deviation = x.new_tensor(list(NORMAL.values())).T
     scores = ((torch.stack(raw, 1) - mean) / deviation).nan_to_num(0).clamp(-_MOST, _MOST)
-    for symptom, mimic, beyond in _MIMICS:
-        scores[:, NAMES.index(symptom)] -= (scores[:, NAMES.index(mimic)] - beyond).clamp(min=0)
+    scores[:, NAMES.index("soft")] -= (scores[:, NAMES.index("blocky")] - 2).clamp(min=0)
     return scores
 
 

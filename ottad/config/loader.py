@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from ottad.config import uris, yaml_text
+from ottad.config import places, uris, yaml_text
 from ottad.config.schema import Config
 from ottad.errors import UsageError, suggest
 
@@ -66,7 +66,7 @@ def _anchored(name: str, value: Any) -> Any:
     if name == "name" and value.startswith("local-dir:"):
         return "local-dir:" + _anchored("dir", value.removeprefix("local-dir:"))
     is_file = name in ("uri", "sources") and not uris.is_live(value) and uris.redact(value) == value
-    return str(Path(value).expanduser().absolute()) if is_file or name in _PATH_KEYS else value
+    return str(places.anchored(value, Path.cwd())) if is_file or name in _PATH_KEYS else value
 
 
 def _assign(tree: Any, dotted: str, value: Any) -> None:
@@ -75,6 +75,8 @@ def _assign(tree: Any, dotted: str, value: Any) -> None:
         for name in parents:
             if isinstance(tree, dict) and tree.get(name) is None:
                 tree[name] = {}
+            if isinstance(tree, list) and isinstance(tree[int(name)], str | int):  # a source given as a bare URI
+                tree[int(name)] = {"uri": tree[int(name)]}
             tree = tree[int(name) if isinstance(tree, list) else name]
         tree[int(last) if isinstance(tree, list) else last] = value
     except (TypeError, ValueError, IndexError):

@@ -12,6 +12,11 @@ def _from_systemd(variable: str) -> Path | None:
     return Path(first) if first else None
 
 
+def anchored(path: str | Path, base: Path) -> Path:
+    """A user's path. Unlike Path's own `expanduser`, an unknown `~name` is only a name."""
+    return base / os.path.expanduser(path)  # noqa: PTH111
+
+
 def state_directory() -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return _from_systemd("STATE_DIRECTORY") or home / "ottad"

@@ -27,7 +27,7 @@ def _not_bool(value: Any) -> Any:
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return (info.context or Path()) / path.expanduser()
+    return places.anchored(path, info.context or Path())
 
 
 def _off(value: Any) -> Any:
@@ -79,7 +79,14 @@ class ModelConfig(Section):
     threads: Count | None = key(None, "Compute threads. Default: the physical cores at hand.", le=1024)
 
 
+def _as_written(schema: dict[str, Any]) -> None:
+    """In a file, a source may be a bare URI, and needs no name."""
+    schema.update(type=["object", "string", "integer"], required=["uri"])
+    schema["properties"]["uri"]["type"] = ["string", "integer"]
+
+
 class SourceConfig(Section):
+    model_config = ConfigDict(json_schema_extra=_as_written)
     name: str = key(..., "Letters, digits, `_`, `-` and `.`. Default: the file's name, or `cam0`, `cam1`, ...")
     uri: str = key(..., "An RTSP or HTTP URL, a camera's number or device path, a video file or a folder of images.")
     password_env: str | None = key(None, "The environment variable that holds the camera's password.")
@@ -184,7 +191,7 @@ class ControlConfig(Section):
 
 
 class HttpConfig(Section):
-    listen: Annotated[str | None, BeforeValidator(_off)] = key("127.0.0.1:9555", "`ADDRESS:PORT`, or `off`.")
+    listen: Annotated[str | None, BeforeValidator(_off, str | bool | None)] = key("127.0.0.1:9555", "`ADDRESS:PORT`, or `off`.")
     hosts: list[str] = key(list, "Host names, besides `localhost` and IP addresses, that the page may be opened under.")
 
     @field_validator("listen")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from ottad.config import places
 from ottad.errors import UsageError
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
@@ -26,10 +27,10 @@ def redact(uri: str) -> str:
     if uri.startswith("gstreamer:"):
         return "gstreamer:..."
     if url := _URL.fullmatch(uri):
-        host = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/.*)?", url["rest"])
-        # `user:pa/ss` and `?key=pa@ss` can pass for a host, so an `@` after a `?` shows nothing.
-        return f"{url['scheme']}://{host[1] if host and not re.search('[?=].*@', uri) else '...'}"
-    return "..." if re.search(r":.*@|\?.*=|^(rtsp|http)s?\W", uri, re.IGNORECASE) else uri
+        # What follows an `@` may be the rest of a password whose host was left out, so then no host is shown.
+        host = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^@]*)?", uri.partition("://")[2])
+        return f"{url['scheme']}://{host[1] if host else '...'}"
+    return "..." if re.search(r":.*@|\?.*=|(^|/)(rtsp|http)s?[:;]", uri, re.IGNORECASE) else uri
 
 
 def normalise(uri: str, base: Path) -> str:
@@ -43,7 +44,7 @@ def normalise(uri: str, base: Path) -> str:
         if url["scheme"].lower() not in SCHEMES:
             raise ValueError(f"should be a path, a camera's number, or a URL that starts with {', '.join(SCHEMES)}")
         return url["scheme"].lower() + uri[url.end("scheme") :]
-    return uri if is_device(uri) else str(base / Path(uri).expanduser())
+    return uri if is_device(uri) else str(places.anchored(uri, base))
 
 
 def default_name(uri: str, position: int, taken: set[str]) -> str:

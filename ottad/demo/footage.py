@@ -39,7 +39,7 @@ def foggy(frames: Iterable[Pixels], seed: int = 0) -> Iterator[Pixels]:
     bank = 0.15 + 0.85 * (bank - np.min(bank)) / np.ptp(bank)
     for number, frame in enumerate(frames):
         veil = np.roll(bank, 3 * number, axis=1)[:, :SIDE, None]
-        yield (0.13 * frame + 0.87 * 255 * veil).astype(np.uint8)
+        yield (0.28 * frame + 0.72 * 255 * veil).astype(np.uint8)
 
 
 def write_video(path: Path, frames: Iterable[Pixels], fps: float = 12.0) -> None:

@@ -17,7 +17,7 @@ class Sar(Adapter):
     """
 
     paper = "Niu et al. 2023"
-    trains = "low"
+    trains, optimizer = "low", "heavy-ball-sgd"
     radius: Positive = 0.05
     reset_below: NonNegative = 0.2
 

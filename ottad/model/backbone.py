@@ -62,7 +62,8 @@ class Backbone:
         self._kernels = Kernels(net, enabled=runtime.has_avx512(self.device))
         vit.shorten(net, self._kernels)
         classifier = net.get_classifier()
-        self._classifier = classifier[0] if isinstance(classifier, tuple) else classifier
+        layers = (classifier[0] if isinstance(classifier, tuple) else classifier).modules()
+        self._classifier = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Backbone":

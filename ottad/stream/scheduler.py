@@ -123,6 +123,8 @@ class Scheduler:
             size = min(size, len(queue.frames))
             if self._paid_until > now:
                 return self._paid_until - now
+            while size > 1 and self.plan.reserved_flops(size, learn) > room:
+                size -= 1
             if self.plan.reserved_flops(size, learn) > room and self._spent:
                 return max(self._spent[0][0] + WINDOW_S - now, 1e-3)
             self._turns.remove(source)

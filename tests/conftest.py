@@ -1,0 +1,109 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # test files run side by side
+
+from tests import support
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    if support.PASSWORD_CORE in report.capstdout + report.capstderr + report.caplog:
+        report.outcome, report.longrepr = "failed", "the made-up password is in this test's output"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _own_directories(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+    for name in ("XDG_RUNTIME_DIR", "RUNTIME_DIRECTORY", "STATE_DIRECTORY", "NOTIFY_SOCKET", "JOURNAL_STREAM"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def short_path():
+    """For sockets, whose paths can't be as long as pytest's."""
+    with tempfile.TemporaryDirectory(prefix="ottad-") as name:
+        yield Path(name)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = support.ROOT.parent / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def program():
+    def find(name):
+        return shutil.which(name) or shutil.which(name, path="/usr/sbin") or pytest.skip(f"needs the program {name}")
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """The name of a small random ViT with three labels."""
+    return support.save_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def daemon(short_path, toy):
+    """Starts `ottad run` with the given config, on the toy model unless it names another."""
+    started = []
+
+    def start(config, **how):
+        started.append(support.Daemon(short_path, {"model": {"name": toy}} | config, **how))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def vit():
+    from ottad.config.schema import ModelConfig
+    from ottad.model.backbone import Backbone
+
+    return Backbone.load(ModelConfig(name=support.VIT, device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def photos(shared):
+    return support.Photos(shared / "data" / "photos")
+
+
+@pytest.fixture(scope="session")
+def calibration(vit, shared, tmp_path_factory):
+    from ottad.calibrate import calibrate
+
+    path = tmp_path_factory.mktemp("calibration") / "site.safetensors"
+    path.write_bytes(calibrate(vit, shared / "data" / "calibration").to_bytes(vit))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def browser(program):
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)

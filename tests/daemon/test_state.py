@@ -1,0 +1,133 @@
+import multiprocessing
+import random
+import time
+
+import pytest
+import timm
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from ottad.config.loader import load_config
+from ottad.daemon.lanes import Lanes
+from ottad.daemon.store import Store
+from ottad.export import saved_engine
+from ottad.model.backbone import Backbone
+from tests.support import LABELS, MjpegCamera, cli, configured, pictures, play, toy_model, write_clip
+
+TENT = {"adapt": {"method": "tent", "lr": 0.003}}
+
+
+def lanes_in(folder, model=None, **settings):
+    events = []
+    config = configured(**{"state__dir": str(folder), "adapt__method": "tent"} | settings)
+    lanes = Lanes(model or toy_model(), config, lambda kind, reason, _: events.append((kind, reason)))
+    lanes.open("cam")
+    return lanes, events
+
+
+@pytest.fixture
+def saved(tmp_path):
+    lanes, _ = lanes_in(tmp_path)
+    play(lanes.of("cam"), pictures(160))
+    lanes.save()
+    return tmp_path / "cam.safetensors"
+
+
+def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
+    config = {"sources": [write_clip(tmp_path / "a.avi", 200)]} | TENT
+    assert daemon(config).finish() == 0
+    second = daemon(config)
+    assert second.finish() == 0 and second.predictions()[0].model_version > 0
+
+    cli("export", tmp_path / "out", "--config", second.file)
+    settings = load_config(second.file)
+    model = Backbone.load(settings.model)
+    x, exported = model.to_images(pictures(8)), timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True).eval()
+    adapted = saved_engine(model, settings, "a").adapter.logits(x)
+    assert torch.allclose(exported(2 * x - 1), adapted, atol=1e-4) and not torch.allclose(model(x).logits, adapted, atol=1e-2)
+    assert exported.pretrained_cfg["label_names"] == LABELS
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-20] ^= 1
+    path.write_bytes(data)
+
+
+def newer_format(path):
+    with safe_open(path, "pt") as file:
+        header = file.metadata() | {"version": "2"}
+    save_file({}, path, header)
+
+
+@pytest.mark.parametrize(
+    ("harm", "how", "said"),
+    [
+        (flip_a_bit, {}, "checksum"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-9]), {}, "damaged"),
+        (lambda path: path.write_bytes(b""), {}, "damaged"),
+        (newer_format, {}, "version 1"),
+        (None, {"adapt__method": "eta"}, "different method"),
+        (None, {"adapt__trainable": "all"}, "different config"),
+        (None, {"model": "other"}, "different model"),
+    ],
+)
+def test_unusable_state_is_set_aside_whole_and_not_loaded(saved, harm, how, said):
+    if harm:
+        harm(saved)
+    content = saved.read_bytes()
+    lanes, events = lanes_in(saved.parent, **({"model": toy_model("group")} if "model" in how else how))
+    assert events[0][0] == "state_set_aside" and said in events[0][1]
+    assert lanes.of("cam").adapter.student.distance() == 0
+    assert [file.read_bytes() for file in saved.parent.glob("*set-aside*")] == [content]
+
+
+def test_a_rollback_is_saved_too_and_unchanged_state_is_not_rewritten(saved):
+    lanes, events = lanes_in(saved.parent)
+    before = saved.stat().st_ino
+    lanes.save()
+    assert events[0][0] == "state_resumed" and saved.stat().st_ino == before
+    lanes.of("cam").rollback()
+    lanes.save()
+    assert lanes_in(saved.parent)[0].of("cam").adapter.student.distance() == 0
+
+
+def test_sources_have_states_of_their_own_unless_they_share(tmp_path):
+    for per_source in (True, False):
+        lanes, _ = lanes_in(tmp_path, adapt__per_source=per_source)
+        lanes.open("other")
+        assert (lanes.of("cam") is not lanes.of("other")) == per_source
+
+
+def test_a_full_disk_does_not_stop_predictions(daemon, short_path):
+    with MjpegCamera(fps=60) as camera:
+        (short_path / "state").mkdir()
+        (short_path / "state" / ".cam0.safetensors.partial").symlink_to("/dev/full")
+        run = daemon({"sources": [camera.url], "state": {"save_every_s": 0.5}} | TENT)
+        assert "No space left" in run.until(lambda: run.events("state_not_saved"))[0].reason
+        seen = len(run.predictions())
+        run.until(lambda: len(run.predictions()) > seen and (short_path / "state" / "cam0.safetensors").exists())
+
+
+def save_for_ever(folder, started):
+    store = Store(folder, {})
+    for step in range(10**9):
+        store.save("cam", {"step": step, "weights": torch.full((30_000,), float(step))})
+        started.send(True) if step == 0 else None
+
+
+def test_state_is_whole_after_100_kills_while_saving(tmp_path):
+    context, moments, caught_writing = multiprocessing.get_context("forkserver"), random.Random(0), 0
+    context.set_forkserver_preload([__name__])
+    for _ in range(100):
+        ours, theirs = context.Pipe()
+        saver = context.Process(target=save_for_ever, args=(tmp_path, theirs))
+        saver.start()
+        assert ours.poll(120)
+        time.sleep(moments.uniform(0, 0.01))
+        saver.kill(), saver.join()
+        caught_writing += (tmp_path / ".cam.safetensors.partial").exists()
+        state = Store(tmp_path, {}).load("cam")
+        assert (state["weights"] == state["step"]).all()
+    assert caught_writing > 0

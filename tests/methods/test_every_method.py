@@ -1,0 +1,119 @@
+"""One suite for every method, on LayerNorm, BatchNorm and GroupNorm models."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+
+from ottad import methods
+from ottad.adapt.state import tensors
+from ottad.daemon.store import Store
+from ottad.engine import Engine
+from tests.support import configured, pictures, play, toy_model
+
+SMALL = {"views": 2, "memory": 8, "queue": 64, "warm_up": 8, "fisher_frames": 8, "drop": 0.0, "margin": 1.0, "threshold": 0}
+NEVER_LEARN = {"source", "norm", "lame", "auto"}  # `auto` needs a calibration: it has tests of its own
+model_with = cache(toy_model)
+
+pytestmark = pytest.mark.parametrize("name", methods.BUILT_IN)
+
+
+@pytest.fixture(params=["layer", "batch", "group"])
+def model(request):
+    return model_with(request.param)
+
+
+def engine_for(model, name, watchdog=False, **more):
+    options = {key: value for key, value in SMALL.items() if key in methods.find(name).options()}
+    return Engine(model, configured(adapt__method=name, adapt__options=options, watchdog__enabled=watchdog, **more))
+
+
+def all_finite(engine):
+    return all(tensor.isfinite().all() for tensor in tensors(engine.adapter.state_dict()))
+
+
+def own_output(engine, x):
+    """Past the engine, which would hide a non-finite output."""
+    steps = engine.adapter.step(x, True)
+    logits = next(steps).logits
+    next(steps, None)
+    return logits
+
+
+def test_learns_within_its_declared_cost_and_leaves_the_source_alone(model, name):
+    source = {key: value.clone() for key, value in model.source.items()}
+    engine = engine_for(model, name)
+    play(engine, pictures(32), 8)
+    assert (engine.updates > 0) == (name not in NEVER_LEARN)
+    assert engine.adapter.rationed or engine.allowance.flops <= 4 * engine.adapter.flops(8, learn=True)
+    assert all(torch.equal(value, model.source[key]) for key, value in source.items())
+
+
+def test_batch_of_one(model, name):
+    engine = engine_for(model, name)
+    for frame in pictures(10):
+        logits = own_output(engine, model.to_images([frame]))
+        assert logits.shape == (1, 10) and logits.isfinite().all()
+    assert all_finite(engine)
+
+
+def test_identical_frames(model, name):
+    engine, x = engine_for(model, name), model.to_images(pictures(1) * 8)
+    assert all(own_output(engine, x).isfinite().all() for _ in range(3))
+    assert all_finite(engine)
+
+
+def test_every_frame_filtered_out(name):
+    model = toy_model()
+    for parameter in model.head():
+        parameter.mul_(1e-4)  # so every prediction is nearly uniform
+    engine = engine_for(model, name)
+    assert own_output(engine, model.to_images(pictures(8))).isfinite().all()
+    assert all_finite(engine)
+    if name in ("eta", "eata", "rdumb", "sar", "deyo"):
+        assert engine.adapter.student.distance() == 0 and not engine.adapter.descent.optimizer.state
+
+
+def test_non_finite_input(model, name):
+    engine, x = engine_for(model, name), model.to_images(pictures(8))
+    x[2, 0, 3, 3], x[5] = math.nan, math.inf
+    answers = engine.predict(x, ["ok"] * 8)
+    engine.update()
+    assert answers.logits.isfinite().all()
+    assert all_finite(engine)
+    assert own_output(engine, model.to_images(pictures(8, seed=1))).isfinite().all()
+
+
+def test_without_leave_to_learn_no_weight_moves(model, name):
+    engine = engine_for(model, name)
+    play(engine, pictures(16), 8, learn=False)
+    assert engine.updates == 0 and engine.adapter.student.distance() == 0
+
+
+def test_save_and_restore_then_identical_output(model, name, tmp_path):
+    first, second, store = engine_for(model, name), engine_for(model, name), Store(tmp_path, {})
+    play(first, pictures(20), 8)
+    store.save("cam", first.adapter.state_dict())
+    second.restore(store.load("cam"))
+    for ours, theirs in zip(*(play(engine, pictures(24, seed=1), 8) for engine in (first, second)), strict=True):
+        assert torch.equal(ours.logits, theirs.logits)
+
+
+def test_rollback_then_source_output_and_no_trace(model, name):
+    engine, frames = engine_for(model, name, watchdog=True), pictures(8)
+    play(engine, pictures(24, seed=1), 8)
+    engine.rollback()
+    (answers,) = play(engine, frames)
+    assert torch.equal(answers.logits, model(model.to_images(frames)).logits)
+    assert answers.versions == [0] * 8
+    now, fresh = (tensors(each.adapter.state_dict()) for each in (engine, engine_for(model, name)))
+    assert len(now) == len(fresh) and all(map(torch.equal, now, fresh))
+
+
+@pytest.mark.parametrize("trainable", ["norm", "all"])
+def test_trainable_can_be_chosen(name, trainable):
+    engine = engine_for(model_with("layer"), name, adapt__trainable=trainable)
+    play(engine, pictures(16), 8)
+    trained = engine.adapter.student.trained
+    assert engine.adapter.trains == "none" or any("qkv" in key for key in trained) == (trainable == "all")

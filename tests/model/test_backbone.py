@@ -1,0 +1,89 @@
+import copy
+
+import pytest
+import timm
+import torch
+from fvcore.nn import FlopCountAnalysis
+from torch import nn
+
+from ottad.config.schema import ModelConfig
+from ottad.model import norms
+from ottad.model.backbone import Backbone
+from ottad.model.flops import count_flops
+from tests.support import pictures, toy_model
+
+FAMILIES = ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224", "test_vit3", "resnet18", "convnext_atto"]
+FAMILIES += ["mobilenetv3_small_050", "swin_tiny_patch4_window7_224", "levit_128s", "test_nfnet", "test_efficientnet_gn"]
+
+
+def backbone(net):
+    return Backbone(copy.deepcopy(net), ModelConfig(device="cpu"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_and_gradients_are_timms(name):
+    torch.manual_seed(0)
+    net = timm.create_model(name, num_classes=7).eval()
+    for module in net.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for statistic in (module.weight.data, module.running_var, module.running_mean):
+                statistic.uniform_(0.5, 1)
+    for parameter in (p for n, p in net.named_parameters() if "head" in n):
+        parameter.data.normal_(0.1, 0.1)
+    model = backbone(net)
+    x = torch.rand(2, 3, model.input.height, model.input.width)
+    mean, std = (torch.tensor(net.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = net((x - mean) / std)
+    assert torch.allclose(model(x).logits, expected, atol=1e-4 * expected.abs().max().item())
+    weights = {key: model.source[key].clone().requires_grad_() for key in norms.trainable_names(net, "all")}
+    seen = model(x, weights, grad=True, taps=True)
+    assert seen.features.shape == (2, model.head()[0].shape[1]) and seen.taps.shape[1] > 0
+    ours = torch.autograd.grad(seen.logits.square().sum(), list(weights.values()), materialize_grads=True)
+    theirs = torch.autograd.grad(expected.square().sum(), list(net.parameters()), materialize_grads=True)
+    ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for grads in (ours, theirs))
+    assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+def test_flops_of_a_vit_by_hand():
+    model = backbone(timm.create_model("vit_tiny_patch16_224"))
+    tokens, width = 197, 192
+    block = 12 * tokens * width**2 + 2 * tokens**2 * width
+    last = 3 * tokens * width**2 + 9 * width**2 + 2 * tokens * width  # only the class token goes on
+    patches, head = 196 * 768 * width, width * 1000
+    assert model.forward_flops == 2 * (patches + 11 * block + last + head)
+    attention = 11 * 2 * tokens**2 * width + 2 * tokens * width  # both of its operands need gradients
+    backward = model.backward_flops(norms.trainable_names(model.net, "norm"))
+    assert backward == model.forward_flops + 2 * (attention - patches)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_100"])
+def test_flops_agree_with_fvcore_on_convolutions(name):
+    net = timm.create_model(name).eval()
+    theirs = FlopCountAnalysis(net, torch.zeros(1, 3, 224, 224)).unsupported_ops_warnings(False).by_operator()
+    assert backbone(net).forward_flops == 2 * (theirs["conv"] + theirs["linear"])
+
+
+def test_a_depthwise_backward_costs_twice_its_forward():
+    layer, x = nn.Conv2d(32, 32, 3, padding=1, groups=32), torch.zeros(1, 32, 8, 8, requires_grad=True)
+    assert count_flops(lambda: layer(x).sum().backward()) == 3 * 2 * 32 * 8 * 8 * 9
+
+
+def test_only_passes_that_run_are_counted():
+    model = toy_model()
+    x, weights = model.to_images(pictures(3)), {"norm.bias": model.source["norm.bias"].clone().requires_grad_()}
+    assert not model(x, weights).logits.requires_grad
+    logits = model(x, weights, grad=True).logits
+    assert model.flops == 6 * model.forward_flops
+    logits.sum().backward()
+    assert model.flops == 6 * model.forward_flops + 3 * 2 * 32 * 10
+
+
+def test_low_leaves_out_the_last_stage():
+    assert norms.trainable_names(timm.create_model("vit_tiny_patch16_224"), "low")[-1] == "blocks.8.norm2.bias"
+    assert norms.trainable_names(timm.create_model("resnet18"), "low")[-1].startswith("layer3.")
+
+
+def test_batch_statistics_fall_back_where_there_is_no_variance():
+    model = toy_model("batch")  # its last stage is 1 by 1
+    for frames in (pictures(1), pictures(1) * 4):
+        assert model(model.to_images(frames), None, norms.BATCH).logits.isfinite().all()

@@ -1,0 +1,123 @@
+"""The scheduler in simulated time."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ottad.config.schema import BudgetConfig
+from ottad.stream.scheduler import Batch, Plan, Scheduler
+from ottad.types import Frame
+
+FRAME_FLOPS, FRAME_S = 1e9, 0.01
+
+
+class World:
+    """A machine that does 100 frames a second, or half that with updates. A rate of 0 is an endless file."""
+
+    def __init__(self, rates, update_batch=None, **budget):
+        self.now, self.budget, self.batches, self.latencies = 0.0, BudgetConfig(**budget), [], []
+        size = self.budget.max_batch
+        plan = Plan(size, update_batch or size, lambda n, learn: n * FRAME_FLOPS * (1 + learn), FRAME_FLOPS, FRAME_S / FRAME_FLOPS)
+        self.scheduler = Scheduler(self.budget, plan, lambda: self.now)
+        self.rates = {str(number): rate for number, rate in enumerate(rates)}
+        self.offered = dict.fromkeys(self.rates, 0)
+        for name, rate in self.rates.items():
+            self.scheduler.add(name, live=rate > 0)
+
+    def arrive(self):
+        for name, rate in self.rates.items():
+            while (at := self.offered[name] / rate if rate else self.now) <= self.now:
+                if not self.scheduler.offer(Frame(None, name, self.offered[name], arrived=at)):
+                    break
+                self.offered[name] += 1
+
+    def run(self, seconds):
+        while self.now < seconds:
+            self.arrive()
+            batch = self.scheduler.take()
+            if not isinstance(batch, Batch):
+                self.now += min(batch, 0.01) + 1e-9
+                continue
+            count = len(batch.frames)
+            if self.rates[batch.source]:
+                self.latencies.append(self.now + count * FRAME_S - batch.frames[0].arrived)
+            self.scheduler.published(batch)
+            self.now += (took := count * FRAME_S * (1 + batch.learn))
+            self.arrive()
+            self.scheduler.done(batch, flops := count * FRAME_FLOPS * (1 + batch.learn), took)
+            self.batches.append((self.now, flops, batch))
+        return self
+
+    def busiest_gflops(self):
+        at, flops = np.array([(at, flops) for at, flops, _ in self.batches]).T
+        return max(flops[(at > end - 10 + 1e-6) & (at <= end)].sum() for end in at) / 1e10
+
+    def learned_share(self, since=0):
+        return np.mean([batch.learn for at, _, batch in self.batches if at > since])
+
+    @property
+    def queues(self):
+        return list(self.scheduler.queues.values())
+
+
+def test_a_batch_closes_when_it_is_full_or_has_waited():
+    world = World([1], max_batch=3, max_wait_ms=50)
+    world.arrive()
+    assert world.scheduler.take() == pytest.approx(0.05)
+    world.now = 0.05
+    assert len(world.scheduler.take().frames) == 1
+    assert world.scheduler.take() == math.inf
+    assert {len(batch.frames) for *_, batch in World([0], max_batch=3).run(1).batches} == {3}
+
+
+def test_updates_go_before_frames_do():
+    easy, busy, swamped = (World([rate]).run(30) for rate in (30, 80, 300))
+    assert easy.learned_share() == 1 and 0 < busy.learned_share() < 1 and swamped.learned_share(since=1) == 0
+    assert not easy.queues[0].drops and not busy.queues[0].drops and swamped.queues[0].drops["overload"]
+
+
+def test_overload_is_shared_fairly_and_latency_stays_flat():
+    world = World([30, 40, 50, 60, 70, 80, 80, 90]).run(120)
+    served = [queue.published for queue in world.queues]
+    assert max(served) < 1.05 * min(served) and sum(served) > 0.95 * 120 / FRAME_S
+    assert max(world.latencies[-100:]) < 1.05 * max(world.latencies[20:120])
+
+
+@pytest.mark.parametrize("rate", [0, 100])
+@pytest.mark.parametrize("gflops", [2, 20])
+def test_a_flop_budget_is_used_under_load(rate, gflops):
+    world = World([rate], gflops_per_s=gflops).run(60)
+    assert sum(flops for at, flops, _ in world.batches if at > 20) / 40e9 > 0.8 * gflops
+    assert bool(world.queues[0].drops["gflops"]) == bool(rate)
+
+
+def test_spare_flops_pay_for_some_updates_without_a_drop():
+    world = World([10], gflops_per_s=15).run(60)
+    assert 0.2 < world.learned_share() < 0.6 and not world.queues[0].drops
+
+
+def test_updates_shrink_to_their_own_memory_limit():
+    assert {len(batch.frames) for *_, batch in World([0], update_batch=5).run(2).batches} == {5}
+
+
+@settings(max_examples=40)
+@given(
+    rates=st.lists(st.sampled_from([0, 1, 7, 30, 150]), min_size=1, max_size=4),
+    max_batch=st.integers(1, 40),
+    max_wait_ms=st.sampled_from([0, 50, 900]),
+    gflops_per_s=st.none() | st.floats(0.4, 120),
+    latency_ms=st.none() | st.floats(60, 900),
+)
+def test_every_limit_holds_and_every_frame_is_accounted_for(rates, **budget):
+    world = World(rates, **budget).run(22)
+    assert world.busiest_gflops() <= (budget["gflops_per_s"] or math.inf) * 1.0001
+    assert max(world.latencies, default=0) <= (budget["latency_ms"] or math.inf) / 1000 + FRAME_S
+    assert max(len(batch.frames) for *_, batch in world.batches) <= budget["max_batch"]
+    for name, queue in world.scheduler.queues.items():
+        assert queue.read == queue.published + queue.drops.total() + len(queue.frames)
+        assert len(queue.frames) <= 2 * budget["max_batch"] and (queue.live or not queue.drops)
+        indexes = [frame.index for *_, batch in world.batches if batch.source == name for frame in batch.frames]
+        assert indexes == sorted(set(indexes))
