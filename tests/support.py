@@ -12,6 +12,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import psutil
 import yaml
 
 from ottad.bus.messages import Event, Prediction, Status
@@ -64,7 +65,9 @@ def save_toy(folder, labels=LABELS):
     net = toy_net(classes=len(labels))
     about = {"architecture": "vit_tiny_patch16_224", "num_classes": len(labels), "label_names": labels}
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(about | {"model_args": TOY_VIT, "pretrained_cfg": net.pretrained_cfg}))
+    (folder / "config.json").write_text(
+        json.dumps(about | {"model_args": TOY_VIT, "pretrained_cfg": net.pretrained_cfg})
+    )
     save_file(net.state_dict(), folder / "model.safetensors")
     return f"local-dir:{folder}"
 
@@ -217,6 +220,23 @@ class Daemon:
 
     def ask(self, *arguments):
         return command(*arguments, "--config", self.file)
+
+    def resident_bytes(self):
+        """Of the whole process tree. A child that hasn't yet become a decoder still shows its parent's pages."""
+        with suppress(psutil.Error):
+            main = psutil.Process(self.process.pid)
+            return sum(
+                each.memory_info().rss
+                for each in [main, *(c for c in main.children() if c.cmdline() != main.cmdline())]
+            )
+        return 0
+
+    def peak_bytes(self):
+        peak = 0
+        while self.process.poll() is None:
+            peak = max(peak, self.resident_bytes())
+            time.sleep(0.01)
+        return peak
 
     def finish(self, timeout_s=180):
         """The exit status, once all its messages are in."""

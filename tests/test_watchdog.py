@@ -48,7 +48,11 @@ def test_repeated_rollbacks_back_off_for_longer_each_time():
     assert dog.state == "recovering"
 
 
-@given(st.lists(st.integers(1, 300) | st.booleans() | st.builds(Probe, st.integers(0, 3), st.integers(0, 3), st.floats(0, 1))))
+@given(
+    st.lists(
+        st.integers(1, 300) | st.booleans() | st.builds(Probe, st.integers(0, 3), st.integers(0, 3), st.floats(0, 1))
+    )
+)
 def test_any_history_leaves_a_sound_state(history):
     dog = watchdog(backoff_frames=32)
     for event in history:

@@ -9,8 +9,7 @@ from ottad.adapt.state import Stateful
 
 _SAME_SCENE = 0.8  # correlation of thumbnails
 _REVISIT_FRAMES, _REVISIT_WEIGHT = 8, 0.25
-_WINDOW, _LEAST = 64, 8
-_RECENT = (8, 24)  # a few frames show a large change, and more show a small one
+_WINDOW, _RECENT = 64, 8
 
 
 class Novelty(Stateful):
@@ -22,7 +21,7 @@ class Novelty(Stateful):
 
     def weigh(self, x: Tensor) -> Tensor:
         """(B,) on the CPU: 1 for a new scene, a little for an occasional second look, and otherwise 0."""
-        thumbnails = functional.adaptive_avg_pool2d(x[..., ::4, ::4], 8).cpu()
+        thumbnails = functional.adaptive_avg_pool2d(x, 8).cpu()
         thumbnails = functional.normalize((thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1))
         weights = []
         for thumbnail in thumbnails.nan_to_num(0):
@@ -35,33 +34,46 @@ class Novelty(Stateful):
 
 
 class Conditions(Stateful):
-    """A window of symptoms that starts again when its newest frames stop resembling the rest."""
+    """A window of symptoms. It starts again at a sudden change, and notices a slow one against a landmark."""
 
     def __init__(self) -> None:
         self.window = Fifo(_WINDOW)
+        self.landmark: Tensor | None = None
 
     def observe(self, symptoms: Tensor, weights: Tensor) -> bool:
-        """Whether conditions have just changed."""
+        """Whether conditions have just changed suddenly."""
         if not (sampled := weights > 0).any():
             return False
         self.window.push(symptoms[sampled], weights[sampled].to(symptoms.device))
         seen, weights = self.window.newest(_WINDOW)
-        for recent in _RECENT:
-            if len(seen) >= recent + _LEAST and _differ(seen, weights, recent):
-                self.window.clear()
-                self.window.push(seen[-recent // 2 :], weights[-recent // 2 :])
-                return True
-        return False
+        if len(seen) < 2 * _RECENT:
+            return False
+        before, since = seen[:-_RECENT], seen[-_RECENT:]
+        spread = torch.maximum(before.std(0), since.std(0) / 2).clamp(min=0.3)
+        error = spread * (1 / weights[:-_RECENT].sum() + 1 / weights[-_RECENT:].sum()).sqrt()
+        # Both must move: a few odd scenes can carry the mean, and a symptom with two modes can flip the median.
+        by_mean, by_median = since.mean(0) - before.mean(0), since.median(0).values - before.median(0).values
+        if changed := bool((torch.minimum(by_mean.abs(), by_median.abs()) > 0.7 + 3 * error).any()):
+            self.window.clear()
+            self.window.push(seen[-_RECENT // 2 :], weights[-_RECENT // 2 :])
+            self.landmark = None
+        return changed
+
+    def _level(self) -> tuple[Tensor, Tensor]:
+        symptoms, weights = self.window.columns
+        return weights @ symptoms / weights.sum(), weights.sum()
+
+    def drifted(self) -> bool:
+        """Whether conditions have crept away from where they were when this last said so, or first settled."""
+        if len(self.window) < _WINDOW:
+            return False
+        level, count = self._level()
+        if self.landmark is not None and (level - self.landmark).abs().max() < 0.5 + 2 / count.sqrt():
+            return False
+        self.landmark, before = level, self.landmark
+        return before is not None
 
     def marked(self) -> list[float]:
         """Each symptom's level, or 0 unless it is more than a few unusual scenes could explain."""
-        symptoms, weights = self.window.columns
-        level = weights @ symptoms / weights.sum()
-        return (level * (level > 0.6 + 1.4 / weights.sum().clamp(max=32).sqrt())).tolist()
-
-
-def _differ(seen: Tensor, weights: Tensor, recent: int) -> bool:
-    before, since = seen[:-recent], seen[-recent:]
-    spread = torch.maximum(before.std(0), since.std(0) / 2).clamp(min=0.3)
-    error = spread * (1 / weights[:-recent].sum() + 1 / weights[-recent:].sum()).sqrt()
-    return bool(((since.mean(0) - before.mean(0)).abs() > 0.7 + 3 * error).any())
+        level, count = self._level()
+        return (level * (level > 0.6 + 1.4 / count.clamp(max=32).sqrt())).tolist()

@@ -60,13 +60,15 @@ def grain(x: Tensor) -> Tensor:
 
 def denoise(x: Tensor) -> Tensor:
     """Drop the block-DCT coefficients that noise alone would explain (Yu and Sapiro 2011): against sensor noise."""
-    sigma = grain(x).flatten(1).std(1).view(-1, 1, 1, 1, 1)
-    halve = 2 if sigma.median() > 0.1 else 1  # noise this strong has buried the finest octave anyway
+    power = functional.avg_pool2d(grain(x).square().mean(1, keepdim=True), 4)  # local: sensor noise grows with light
+    halve = 2 if power.mean() > 0.1**2 else 1  # noise this strong has buried the finest octave anyway
     basis, dct = _OPPONENT.to(x.device), _DCT.to(x.device)
     small = torch.einsum("oc,bchw->bohw", basis, functional.avg_pool2d(x, halve))
     height, width = small.shape[2:]
     padded = functional.pad(small, (_BLOCK, -width % _BLOCK + _BLOCK, _BLOCK, -height % _BLOCK + _BLOCK), "replicate")
-    threshold = 2.3 * sigma / halve * (torch.arange(_BLOCK**2, device=x.device) > 0)
+    blocks = (padded.shape[2] // _BLOCK - 1, padded.shape[3] // _BLOCK - 1)
+    sigma = functional.adaptive_avg_pool2d(power, blocks).sqrt()[..., None] / halve
+    threshold = 2.3 * sigma * (torch.arange(_BLOCK**2, device=x.device) > 0)
     total = torch.zeros_like(padded)
     shifts = range(0, _BLOCK, 2 // halve)
     for shift in shifts:

@@ -43,8 +43,3 @@ def contrastive(query: Tensor, key: Tensor, queue: Tensor, negative: Tensor, tem
     own = (query * key).sum(1, keepdim=True)
     others = (query @ queue.T).masked_fill(~negative, -math.inf)
     return -(torch.cat([own, others], 1) / temperature).log_softmax(1)[:, 0]
-
-
-def moment_distance(features: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """How far the batch's mean and standard deviation are from the given ones, a scalar."""
-    return (features.mean(0) - mean).square().mean() + ((features.var(0) + 1e-8).sqrt() - std).square().mean()

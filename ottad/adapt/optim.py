@@ -30,6 +30,7 @@ class Descent(Stateful):
         self.parameters, self.lr, self.lr_batch, self.loss_scale = parameters, lr, lr_batch, loss_scale
         build, settings = _KINDS[kind]
         self.optimizer = build([{"params": parameters}], lr, weight_decay=decay, foreach=True, **settings)
+        self.forget()
 
     def gradients(self, loss: Tensor) -> bool:
         """Fill each parameter's `grad`, and say whether all went well."""
@@ -39,6 +40,19 @@ class Descent(Stateful):
         for parameter, grad in zip(self.parameters, grads, strict=True):
             parameter.grad = grad if self.loss_scale == 1 else grad / self.loss_scale
         return bool(get_total_norm(grads).isfinite())
+
+    def gather(self, total_loss: Tensor, frames: int, at_least: int) -> bool:
+        """Add up gradients until they come from `at_least` frames, then step on their mean."""
+        if not self.gradients(total_loss):
+            return False
+        if self.gathered:
+            torch._foreach_add_(self.grads, self.gathered)
+        self.gathered, self.gathered_frames = self.grads, self.gathered_frames + frames
+        if self.gathered_frames < at_least:
+            return False
+        torch._foreach_div_(self.grads, frames := self.gathered_frames)
+        self.gathered, self.gathered_frames = [], 0
+        return self.step(frames)
 
     @property
     def grads(self) -> list[Tensor]:
@@ -51,6 +65,8 @@ class Descent(Stateful):
 
     def forget(self) -> None:
         self.optimizer.state.clear()
+        self.gathered: list[Tensor] = []
+        self.gathered_frames = 0
 
     @contextmanager
     def uphill(self, radius: float) -> Iterator[None]:

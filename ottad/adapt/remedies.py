@@ -31,6 +31,7 @@ _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost c
 _ENOUGH_FRAMES = 40
 _RETRY_FRAMES = 2048
 _SPREAD = 0.24  # of one frame's gain, assumed until it is measured
+_GLARING_DISCOUNT = 0.04
 _FEW_CLASSES = 32
 _CONDITION = re.compile(
     r"(fog|mist|haz[ey]|smok[ey]|smog|night|dark|blur|nois[ey]|rain|snow|glare|dirty)(g?y|ry|time)?"
@@ -48,7 +49,7 @@ def evidence(logits: Tensor, scenes: float) -> Tensor:
 
     What different scenes share is discounted: a filter's artefacts raise the same classes in all of them.
     """
-    logits = logits - 0.6 * (1 - 1 / max(scenes, 1)) * logits.mean(0)
+    logits = logits - 0.8 * (1 - 1 / max(scenes, 1)) * logits.mean(0)
     return logits.amax(1) - logits.mean(1)
 
 
@@ -91,25 +92,33 @@ class Trial(Stateful):
         self.model = model
         # With fewer classes the evidence is smaller, and chance moves it by a larger share.
         self.least_gain = 0.11 / math.sqrt(math.log(max(model.classes, 2)))
+        self.restart()
+
+    def restart(self) -> None:
         self.chosen: str | None = None
         self.levels = [0.0] * len(symptoms.NAMES)
-        self.suspicion = False
-        self._forget()
+        self.suspicion = self.symptomatic = False
+        self.reopen()
 
-    def _forget(self) -> None:
+    def reopen(self) -> None:
+        """Try every remedy again. The chosen one stays in use meanwhile."""
         self.records = {name: Record() for name in REMEDIES}
         self.age = 0
 
-    def restart(self) -> None:
-        self._forget()
-        self.chosen, self.suspicion = None, False
+    def note(self, levels: list[float], *, drifted: bool) -> None:
+        """A symptom that was marked stays so until conditions move: near its threshold it would flicker."""
+        self.levels = levels if drifted else [now or before for now, before in zip(levels, self.levels, strict=True)]
+        self.symptomatic = any(levels)
+        if drifted:
+            self.reopen()
+            self.chosen = self.chosen if self.chosen in self._proposed() else None
 
     def _columns(self, name: str) -> list[int]:
         return [column for column in map(symptoms.NAMES.index, REMEDIES[name].symptoms) if self.levels[column]]
 
     def _proposed(self) -> list[str]:
-        kept = (self.chosen, _ON_SUSPICION if self.suspicion and not self._columns("sharpen") else None)
-        return [name for name in REMEDIES if self._columns(name) or name in kept]
+        suspected = self.suspicion and not self._columns("sharpen")
+        return [name for name in REMEDIES if self._columns(name) or (suspected and name == _ON_SUSPICION)]
 
     def apply(self, name: str | None, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
         """Correct the frames that show a fair part of the stream's symptom, and say which those were."""
@@ -121,12 +130,21 @@ class Trial(Stateful):
         corrected = REMEDIES[name].filter(x)
         return (corrected if treated.all() else corrected.where(treated[:, None, None, None], x)), treated
 
+    def _margins(self) -> dict[str, tuple[float, float]]:
+        """Each proposed remedy's gain over what it must show, and its error. A glaring symptom needs less proof."""
+        margins = {}
+        for name in self._proposed():
+            level = max((self.levels[column] for column in self._columns(name)), default=0)
+            mean, error = self.records[name].gain()
+            margins[name] = mean - self.least_gain + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
+        return margins
+
     def undecided(self) -> list[str]:
         """Proposed remedies that may yet beat the best, and the best while it isn't clearly good or has rivals."""
-        gains = {name: self.records[name].gain() for name in self._proposed()}
-        bar = max([self.least_gain, *(mean for mean, _ in gains.values())])
-        hopeful = [name for name, (mean, error) in gains.items() if mean + error > bar]
-        if len(hopeful) == 1 and gains[hopeful[0]][0] - 2 * gains[hopeful[0]][1] > self.least_gain:
+        margins = self._margins()
+        bar = max([0, *(mean for mean, _ in margins.values())])
+        hopeful = [name for name, (mean, error) in margins.items() if mean + error > bar]
+        if len(hopeful) == 1 and margins[hopeful[0]][0] > 1.5 * margins[hopeful[0]][1]:
             return []
         return [name for name in hopeful if self.records[name].rows.written < _ENOUGH_FRAMES]
 
@@ -134,7 +152,7 @@ class Trial(Stateful):
         """Spend at most `passes` on the undecided remedies, then choose."""
         self.age += len(x)
         if self.age > _RETRY_FRAMES:
-            self._forget()
+            self.reopen()
         if not (names := self.undecided()):
             return
         count = int(max(0, min(passes / (1 + len(names)), (weights > 0).sum().item(), 12)))
@@ -149,12 +167,11 @@ class Trial(Stateful):
 
     def _choose(self) -> None:
         proved = {}
-        for name in self._proposed():
-            mean, error = self.records[name].gain()
-            # The remedy in use keeps the benefit of the doubt, since a change also restarts the weights.
-            doubt = error * (-0.3 if name == self.chosen and error < math.inf else 0.7)
-            if mean - doubt > self.least_gain and not self.records[name].erases_evidence(self.model.classes):
-                proved[name] = mean - doubt
+        for name, (mean, error) in self._margins().items():
+            # The remedy in use has the benefit of the doubt, since a change also restarts the weights.
+            in_use = name == self.chosen
+            if mean > error * (-0.5 if in_use else 0.7) and not self.records[name].erases_evidence(self.model.classes):
+                proved[name] = mean + 0.02 * in_use
         self.chosen = max(proved, key=proved.__getitem__, default=None)
 
     def erases_evidence(self) -> bool:

@@ -44,7 +44,7 @@ class Site(Stateful):
             return
         (recent,) = self.recent.newest(_GATE_WINDOW)
         confidence = float(recent.softmax(1).amax(1).mean() / good.confidence)
-        self.unsure = confidence < (0.95 if self.unsure else 0.8)
+        self.unsure = confidence < (0.9 if self.unsure else 0.8)
         scores, classes = (logits - self._floor_bias(good)).softmax(1).max(1)
         self.sightings.mul_(0.998 ** len(logits)).index_add_(0, classes, (scores > _SURE).float())
         if variety(recent) >= (0.78 if self.mix == "varied" else 0.9):

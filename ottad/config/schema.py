@@ -191,7 +191,9 @@ class ControlConfig(Section):
 
 
 class HttpConfig(Section):
-    listen: Annotated[str | None, BeforeValidator(_off, str | bool | None)] = key("127.0.0.1:9555", "`ADDRESS:PORT`, or `off`.")
+    listen: Annotated[str | None, BeforeValidator(_off, str | bool | None)] = key(
+        "127.0.0.1:9555", "`ADDRESS:PORT`, or `off`."
+    )
     hosts: list[str] = key(list, "Host names, besides `localhost` and IP addresses, that the page may be opened under.")
 
     @field_validator("listen")

@@ -18,9 +18,9 @@ from ottad.model import footprint, runtime
 from ottad.model.backbone import Backbone
 from ottad.stream.scheduler import WINDOW_S, Plan, Scheduler
 
-_DECODER_BYTES = 130e6  # a process with Python, OpenCV and a 1080p decoder
-_SPARE_BYTES = 50e6  # for sockets, threads, kernels compiled for other batch sizes, and the heap's holes
-_IMAGE_COPIES = 8  # of each frame as floats: the input, its views and filters' workspaces
+_DECODER_BYTES = 110e6  # a process with Python, OpenCV and a 1080p decoder
+_SPARE_BYTES = 40e6  # for sockets, threads, kernels compiled for other batch sizes, and the heap's holes
+_IMAGE_COPIES = 6  # of each frame as floats: the input, its views and filters' workspaces
 _MARGIN = 1.15
 _SNAPSHOTS = 3  # the candidate, the trusted one, and the next or the one being written
 
@@ -65,21 +65,23 @@ class Planner:
         return (time.perf_counter() - start) / (2 * self._model.forward_flops)
 
     def _resting_bytes(self, config: Config) -> float:
-        """Between batches, with the queues full."""
+        """Between batches."""
         sources = config.sources
         decoders = sum(uris.is_live(s.uri) or not Path(s.uri).is_dir() for s in sources) if sources else 1
         lanes = max(len(sources), 1) if config.adapt.per_source else 1
-        queues = 3 * config.budget.max_batch * self._pixels * max(len(sources), 1)
-        return self._base_bytes + _SPARE_BYTES + decoders * _DECODER_BYTES + lanes * self._lane_bytes + queues
+        return self._base_bytes + _SPARE_BYTES + decoders * _DECODER_BYTES + lanes * self._lane_bytes
 
     def _working_bytes(self, frames: int, learn: bool) -> float:
         cost = self._adapter.cost(frames)
         in_graph = (cost.backward if cost.graph is None else cost.graph) * learn
         return _MARGIN * (max(frames, in_graph) * self._frame_bytes + in_graph * self._graph_bytes)
 
+    def _queue_bytes(self, config: Config, batch: int) -> int:
+        return 2 * batch * self._pixels * max(len(config.sources), 1)
+
     def fit(self, config: Config) -> Fit:
         """A budget must allow one frame with an update: a method that can never adapt isn't what was asked for."""
-        budget, resting = config.budget, self._resting_bytes(config)
+        budget, resting = config.budget, self._resting_bytes(config) + self._queue_bytes(config, 1)
         guard = 0 if config.adapt.method == "source" else self._model.forward_flops
         plan = Plan(budget.max_batch, budget.max_batch, self._adapter.flops, guard, self._seconds_per_flop)
         # Start-up's memory and timing vary a little, so the advice leaves a margin that the test doesn't ask for.
@@ -97,7 +99,15 @@ class Planner:
                 f"the system or its cgroup leaves {self._available_bytes / 1e6:.0f} MB for `budget.memory_mb`; "
                 f"the least that works is {needed / 1e6:.0f}"
             )
-        return self.shrunk(Fit(plan, min((budget.memory_mb or math.inf) * 1e6, self._available_bytes), 0, 0), resting)
+        limit = min((budget.memory_mb or math.inf) * 1e6, self._available_bytes)
+        resting -= self._queue_bytes(config, 1)
+        batch = next(
+            n
+            for n in range(budget.max_batch, 0, -1)
+            if resting + self._queue_bytes(config, n) + max(self._working_bytes(n, False), self._working_bytes(1, True))
+            <= limit
+        )
+        return self.shrunk(Fit(replace(plan, batch=batch), limit, 0, 0), resting + self._queue_bytes(config, batch))
 
     def shrunk(self, fit: Fit, resting_bytes: float) -> Fit:
         """`fit`, with batches small enough to run on top of `resting_bytes`."""

@@ -3,9 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +24,7 @@ from ottad.types import InputSpec, Pixels
 Weights = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Pass:
+class Pass(NamedTuple):
     logits: Tensor  # (B, classes)
     features: Tensor  # (B, width): what the classifier reads
     taps: Tensor  # (B, sum of widths): each stage's normalised summary, if asked for

@@ -29,24 +29,24 @@ class Overturns:
     """Page's CUSUM on how often the frozen model's sure answers are overturned.
 
     A frozen model that is seldom sure is in trouble itself, and is then more often wrong when it is sure.
-    So the rate that counts as healthy runs from 3% to 30% as its share of sure answers falls.
+    So the rate that counts as healthy runs from 3% to 45% as its share of sure answers falls.
     """
 
-    _ALARM = 6.0
+    _ALARM = 6.5
     _REPEAT_WEIGHT = 0.25  # the same two answers again are probably the same scene again
 
     def __init__(self, classes: int) -> None:
         self._sure_score = sure_score(classes)
-        self._sure_share = 0.5
+        self._sure_share = 0.6
         self._recent: deque[tuple[int, int]] = deque(maxlen=4)
         self.level = 0.0
 
     def observe(self, probe: Probe) -> str | None:
         sure = probe.frozen_score >= self._sure_score
-        self._sure_share += 0.1 * (sure - self._sure_share)
+        self._sure_share += 0.07 * (sure - self._sure_share)
         if sure:
-            healthy = 0.03 + 0.27 * (1 - self._sure_share) ** 2
-            harmful = 0.22 + 2 * healthy
+            healthy = 0.03 + 0.42 * (1 - self._sure_share) ** 2
+            harmful = 0.25 + 1.5 * healthy
             odds = (1 - harmful) / (1 - healthy) if probe.adapted == probe.frozen else harmful / healthy
             repeated = odds > 1 and (probe.adapted, probe.frozen) in self._recent
             self.level = max(0.0, self.level + math.log(odds) * (self._REPEAT_WEIGHT if repeated else 1))

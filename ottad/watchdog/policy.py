@@ -42,7 +42,7 @@ class Watchdog:
         """How many of `frames` adapted answers to check: a trickle, more on probation, and half under suspicion."""
         if not self._config.enabled:
             return 0
-        raised = 0.5 if self.state == "suspect" else 0.25 if self._strikes else 0.0
+        raised = 0.5 if self.state == "suspect" else 0.25 / self.least_gap if self._strikes else 0.0
         rate = max(raised, 1 / max(self._config.probe_every, self.least_gap))
         self._owed = min(self._owed + frames * rate, frames + 1)
         return min(int(self._owed), frames)

@@ -66,20 +66,33 @@ def test_only_a_listed_key_hears_anything(stack, tmp_path):
                     return True
         return False
 
-    assert [hears(secret) for secret in ("stranger.key_secret", None, "clients/friend.key_secret")] == [False, False, True]
+    assert [hears(secret) for secret in ("stranger.key_secret", None, "clients/friend.key_secret")] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_a_change_needs_a_class_that_stays():
     detector = ChangeDetector(frames=3)
-    said = [prediction(int(c), frame=n) if c.isdigit() else prediction(2, health="black") for n, c in enumerate("0001100001x11111")]
+    said = [
+        prediction(int(c), frame=n) if c.isdigit() else prediction(2, health="black")
+        for n, c in enumerate("0001100001x11111")
+    ]
     changes = list(filter(None, map(detector.observe, said)))
     assert [(c.previous and c.previous.index, c.current.index, c.frame) for c in changes] == [(None, 0, 0), (0, 1, 9)]
 
 
-REQUESTS = st.dictionaries(st.sampled_from(["command", "source", "x"]), st.sampled_from(["freeze", "halt", None, 1, []]))
+REQUESTS = st.dictionaries(
+    st.sampled_from(["command", "source", "x"]), st.sampled_from(["freeze", "halt", None, 1, []])
+)
 
 
-@given(st.lists(st.binary(max_size=30) | REQUESTS.map(lambda request: json.dumps(request).encode()), min_size=1, max_size=2))
+@given(
+    st.lists(
+        st.binary(max_size=30) | REQUESTS.map(lambda request: json.dumps(request).encode()), min_size=1, max_size=2
+    )
+)
 def test_any_control_message_gets_a_reply_and_only_a_valid_one_is_obeyed(parts):
     obeyed = []
     reply = json.loads(control.respond(parts, lambda request: obeyed.append(request.command)))
@@ -99,7 +112,7 @@ def test_an_oversized_control_message_is_dropped_and_the_next_is_served(stack, s
 def test_mqtt_with_a_late_broker(daemon, program, stack, tmp_path, short_path, monkeypatch):
     port, retained = free_port(), {}
     short_path.chmod(0o755)  # as root, Mosquitto changes to a user of its own
-    subprocess.run([program("mosquitto_passwd"), "-cb", short_path / "users", "me", PASSWORD], check=True)
+    subprocess.run([program("mosquitto_passwd"), "-c", "-b", short_path / "users", "me", PASSWORD], check=True)
     (short_path / "users").chmod(0o644)
     (conf := tmp_path / "m.conf").write_text(f"listener {port} 127.0.0.1\npassword_file {short_path}/users\n")
     monkeypatch.setenv("BROKER", PASSWORD)

@@ -114,9 +114,16 @@ def test_paths_start_at_the_file_or_for_flags_here(tmp_path, monkeypatch):
     assert [(s.name, s.rotate) for s in config.sources] == [("clip", 0), ("clip-1", 90), ("cam2", 0)]
 
 
-KEYS = [f"{name}.{key}" for name, field in Config.model_fields.items() for key in section_of(field.annotation).model_fields]
+KEYS = [
+    f"{name}.{key}" for name, field in Config.model_fields.items() for key in section_of(field.annotation).model_fields
+]
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12) | st.sampled_from(["~x", "a\0", "90"]),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=12)
+    | st.sampled_from(["~x", "a\0", "90"]),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from(["uri", "name", "roi", "x"]), inner),
     max_leaves=6,
 )
@@ -140,7 +147,15 @@ def test_any_bytes_give_a_config_or_a_usage_error(tmp_path, text):
         assert str(error)
 
 
-MISTYPED = ["rtsp://u:{}@h/x", "rtsp:/u:{}@h/x", "rtps://u:{}@h/x", "rtsp//u:{}@h", "u:{}@h/x", "rtsp://u:{}", "rtsp:/u:{}"]
+MISTYPED = [
+    "rtsp://u:{}@h/x",
+    "rtsp:/u:{}@h/x",
+    "rtps://u:{}@h/x",
+    "rtsp//u:{}@h",
+    "u:{}@h/x",
+    "rtsp://u:{}",
+    "rtsp:/u:{}",
+]
 MISTYPED += ["http://h/x?user=u&pass={}", "rtsp://h/user=u_password={}", "rtsp://u;{}@h/x", "rtsp://u:{}.h/x"]
 
 
@@ -159,7 +174,11 @@ def test_no_form_of_a_url_shows_its_password(form, password):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["run", f"rtsp://u:{PASSWORD}@h/x"], ["run", "--source", f"rtsp:/u:{PASSWORD}@h"], ["check", f"--set=rtsp://u:{PASSWORD}@h"]],
+    [
+        ["run", f"rtsp://u:{PASSWORD}@h/x"],
+        ["run", "--source", f"rtsp:/u:{PASSWORD}@h"],
+        ["check", f"--set=rtsp://u:{PASSWORD}@h"],
+    ],
     ids=["no flag", "one slash", "no key"],
 )
 def test_a_usage_error_exits_2_with_no_traceback_or_password(arguments):

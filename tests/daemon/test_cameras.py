@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-
 import urllib.request
 from itertools import pairwise
 
@@ -28,7 +27,9 @@ class RtspCamera:
 
     def start(self):
         self.stop()
-        server = subprocess.Popen([self._program("mediamtx"), self._config], stdout=subprocess.PIPE, cwd=self._config.parent)
+        server = subprocess.Popen(
+            [self._program("mediamtx"), self._config], stdout=subprocess.PIPE, cwd=self._config.parent
+        )
         self.processes = [server]
         assert any(b"[RTSP]" in line for line in server.stdout)
         feed = "-v quiet -re -f lavfi -i testsrc2=s=160x120:r=10 -c:v libx264 -preset ultrafast -tune zerolatency -g 10"
@@ -72,7 +73,9 @@ def test_a_faulty_camera_comes_back_and_never_holds_up_another(daemon, camera):
         decoders = psutil.Process(run.process.pid).children()
         assert run.stop() == 0
     assert len(run.events("source_restored")) == 3 and run.log.count("source_lost faulty") == 1
-    indexes, arrivals = zip(*((p.frame, p.captured_at + p.latency_ms / 1000) for p in run.predictions("steady")), strict=True)
+    indexes, arrivals = zip(
+        *((p.frame, p.captured_at + p.latency_ms / 1000) for p in run.predictions("steady")), strict=True
+    )
     assert indexes == tuple(sorted(set(indexes))) and max(b - a for a, b in pairwise(arrivals)) < 2
     for source in run.statuses()[-1].sources.values():
         assert source.read == source.published + sum(source.drops.values())

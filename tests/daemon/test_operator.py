@@ -22,7 +22,9 @@ UNIT = ROOT / "systemd" / "ottad.service"
 def run(daemon):
     with MjpegCamera() as camera:
         listen = f"127.0.0.1:{free_port()}"
-        run = daemon({"sources": [{"name": "door", "uri": camera.url}], "http": {"listen": listen}, "adapt": {"method": "tent"}})
+        run = daemon(
+            {"sources": [{"name": "door", "uri": camera.url}], "http": {"listen": listen}, "adapt": {"method": "tent"}}
+        )
         run.url = f"http://{listen}"
         run.until(lambda: run.predictions() and run.predictions()[-1].model_version)
         yield run
@@ -49,7 +51,11 @@ def test_controls(run):
     assert "closed" in run.ask("subscribe", "--topic", "prediction", "--count", 1).stdout
 
     other_state, other_control = f"--set=state.dir={run.folder}/b", f"--set=control.endpoint=ipc://{run.folder}/c"
-    for flags, key in [([], "state.dir"), ([other_state], "control.endpoint"), ([other_state, other_control], "publish.endpoint")]:
+    for flags, key in [
+        ([], "state.dir"),
+        ([other_state], "control.endpoint"),
+        ([other_state, other_control], "publish.endpoint"),
+    ]:
         second = run.ask("run", *flags)
         assert second.returncode == 1 and f"another ottad is using `{key}`" in second.stderr
     assert run.ask("status").returncode == 0 and run.stop() == 0
@@ -100,4 +106,6 @@ def test_the_unit_verifies_and_is_hardened_with_devices_in_reach(program, tmp_pa
 
     assert analyze("verify") == ""
     assert re.search(r"exposure level .*: [\d.]+ (OK|SAFE|PERFECT)", analyze("security", "--offline=true"))
-    assert not re.search(r"^(PrivateDevices|DeviceAllow|ProtectClock|MemoryDenyWriteExecute|ProcSubset)", text, re.MULTILINE)
+    assert not re.search(
+        r"^(PrivateDevices|DeviceAllow|ProtectClock|MemoryDenyWriteExecute|ProcSubset)", text, re.MULTILINE
+    )

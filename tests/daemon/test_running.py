@@ -6,11 +6,8 @@ import re
 import signal
 import socket
 import sys
-import time
-from contextlib import suppress
 
 import jsonschema
-import psutil
 import pytest
 import zmq
 
@@ -126,13 +123,12 @@ def test_a_budget_that_cannot_be_met_is_refused_with_one_that_can(toy):
 
 
 def test_memory_stays_under_its_budget_while_it_updates(daemon, tmp_path):
-    config = {"model": {"name": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}, "sources": [write_clip(tmp_path / "a.avi", 160)]}
+    config = {
+        "model": {"name": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"},
+        "sources": [write_clip(tmp_path / "a.avi", 160)],
+    }
     run = daemon(config | TENT | {"budget": {"max_batch": 128, "max_wait_ms": 2000, "memory_mb": 1500}})
-    tree, peak = psutil.Process(run.process.pid), 0
-    while run.process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in [tree, *tree.children()]))
-        time.sleep(0.01)
+    peak = run.peak_bytes()
     assert run.finish() == 0, run.log
     assert peak < 1500e6 and len(run.predictions()) == 160 and run.predictions()[-1].model_version > 0
 

@@ -45,7 +45,9 @@ def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
     model = Backbone.load(settings.model)
     x, exported = model.to_images(pictures(8)), timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True).eval()
     adapted = saved_engine(model, settings, "a").adapter.logits(x)
-    assert torch.allclose(exported(2 * x - 1), adapted, atol=1e-4) and not torch.allclose(model(x).logits, adapted, atol=1e-2)
+    assert torch.allclose(exported(2 * x - 1), adapted, atol=1e-4) and not torch.allclose(
+        model(x).logits, adapted, atol=1e-2
+    )
     assert exported.pretrained_cfg["label_names"] == LABELS
 
 

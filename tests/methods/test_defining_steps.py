@@ -239,7 +239,9 @@ def test_rotta_moves_its_statistics_only_when_it_rehearses(name):
     step(method, x[7:])
     batch_mean = net.conv_stem(2 * method.store.sample()[0] - 1).mean((0, 2, 3))
     assert method.updates == 1
-    assert torch.allclose(method.teacher.stored["bn1.running_mean"], 0.95 * net.bn1.running_mean + 0.05 * batch_mean, atol=1e-6)
+    assert torch.allclose(
+        method.teacher.stored["bn1.running_mean"], 0.95 * net.bn1.running_mean + 0.05 * batch_mean, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", ["i-contrastive", "adacontrast", "i-adacontrast"])

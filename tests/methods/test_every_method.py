@@ -12,7 +12,16 @@ from ottad.daemon.store import Store
 from ottad.engine import Engine
 from tests.support import configured, pictures, play, toy_model
 
-SMALL = {"views": 2, "memory": 8, "queue": 64, "warm_up": 8, "fisher_frames": 8, "drop": 0.0, "margin": 1.0, "threshold": 0}
+SMALL = {
+    "views": 2,
+    "memory": 8,
+    "queue": 64,
+    "warm_up": 8,
+    "fisher_frames": 8,
+    "drop": 0.0,
+    "margin": 1.0,
+    "threshold": 0,
+}
 NEVER_LEARN = {"source", "norm", "lame", "auto"}  # `auto` needs a calibration: it has tests of its own
 model_with = cache(toy_model)
 

@@ -13,7 +13,13 @@ from ottad.model.flops import count_flops
 from tests.support import pictures, toy_model
 
 FAMILIES = ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224", "test_vit3", "resnet18", "convnext_atto"]
-FAMILIES += ["mobilenetv3_small_050", "swin_tiny_patch4_window7_224", "levit_128s", "test_nfnet", "test_efficientnet_gn"]
+FAMILIES += [
+    "mobilenetv3_small_050",
+    "swin_tiny_patch4_window7_224",
+    "levit_128s",
+    "test_nfnet",
+    "test_efficientnet_gn",
+]
 
 
 def backbone(net):

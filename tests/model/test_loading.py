@@ -63,7 +63,8 @@ def test_weights_that_do_not_fit_are_named(tmp_path, weights):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"), [({"num_classes": 4}, r"`head.weight` is \[3, 32\], not \[4, 32\]"), ({"label_names": ["a"]}, "1 labels")]
+    ("change", "said"),
+    [({"num_classes": 4}, r"`head.weight` is \[3, 32\], not \[4, 32\]"), ({"label_names": ["a"]}, "1 labels")],
 )
 def test_a_folder_whose_config_disagrees_with_its_weights(tmp_path, change, said):
     name = save_toy(tmp_path)
@@ -76,7 +77,11 @@ def test_a_folder_whose_config_disagrees_with_its_weights(tmp_path, change, said
 
 @pytest.mark.parametrize(
     ("name", "said"),
-    [("resnet81", "did you mean `resnet18"), ("resnet18.a1_in2k", "resnet18.a1_in1k"), ("local-dir:/none", "config.json")],
+    [
+        ("resnet81", "did you mean `resnet18"),
+        ("resnet18.a1_in2k", "resnet18.a1_in1k"),
+        ("local-dir:/none", "config.json"),
+    ],
 )
 def test_an_unknown_model(name, said):
     with pytest.raises(UsageError, match=said):

@@ -81,7 +81,9 @@ def test_a_folder_is_read_in_natural_order_without_strays(tmp_path):
 @pytest.mark.parametrize(("size", "error"), [((451, 300), 0.1), ((200, 333), 0.1), ((1920, 1080), 1.0)])
 def test_cutting_is_timms(mode, size, error):
     photo = cv2.resize(data.chelsea(), size, interpolation=cv2.INTER_CUBIC)
-    transform = create_transform(224, interpolation="bicubic", crop_pct=0.9, crop_mode=mode, mean=(0.5,) * 3, std=(1,) * 3)
+    transform = create_transform(
+        224, interpolation="bicubic", crop_pct=0.9, crop_mode=mode, mean=(0.5,) * 3, std=(1,) * 3
+    )
     theirs = (transform(Image.fromarray(photo)).permute(1, 2, 0).numpy() + 0.5) * 255
     assert np.abs(Cutter(InputSpec(224, 224, 0.9, mode))(photo) - theirs).mean() < (5 if mode == "border" else error)
 
@@ -101,8 +103,25 @@ def test_health():
     photo = cv2.resize(data.chelsea(), (224, 224))
     noisy = (photo + random.normal(0, 100, photo.shape)).clip(0, 255)
     faint = photo.mean() + (photo - photo.mean()) * 0.05
-    frames = [photo, photo, photo, noisy, faint, photo // 6, *(random.integers(0, top, photo.shape) for top in (4, 256))]
-    assert [check(frame.astype(np.uint8)) for frame in frames] == ["ok", "ok", "frozen", "ok", "ok", "ok", "black", "noise"]
+    frames = [
+        photo,
+        photo,
+        photo,
+        noisy,
+        faint,
+        photo // 6,
+        *(random.integers(0, top, photo.shape) for top in (4, 256)),
+    ]
+    assert [check(frame.astype(np.uint8)) for frame in frames] == [
+        "ok",
+        "ok",
+        "frozen",
+        "ok",
+        "ok",
+        "ok",
+        "black",
+        "noise",
+    ]
 
 
 def test_a_video_is_read_whole_in_rgb_whatever_its_name(tmp_path):

@@ -20,7 +20,13 @@ class World:
     def __init__(self, rates, update_batch=None, **budget):
         self.now, self.budget, self.batches, self.latencies = 0.0, BudgetConfig(**budget), [], []
         size = self.budget.max_batch
-        plan = Plan(size, update_batch or size, lambda n, learn: n * FRAME_FLOPS * (1 + learn), FRAME_FLOPS, FRAME_S / FRAME_FLOPS)
+        plan = Plan(
+            size,
+            update_batch or size,
+            lambda n, learn: n * FRAME_FLOPS * (1 + learn),
+            FRAME_FLOPS,
+            FRAME_S / FRAME_FLOPS,
+        )
         self.scheduler = Scheduler(self.budget, plan, lambda: self.now)
         self.rates = {str(number): rate for number, rate in enumerate(rates)}
         self.offered = dict.fromkeys(self.rates, 0)
