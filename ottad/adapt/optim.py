@@ -30,7 +30,8 @@ class Descent(Stateful):
         self.parameters, self.lr, self.lr_batch, self.loss_scale = parameters, lr, lr_batch, loss_scale
         build, settings = _KINDS[kind]
         self.optimizer = build([{"params": parameters}], lr, weight_decay=decay, foreach=True, **settings)
-        self.forget()
+        self.gathered: list[Tensor] = []
+        self.gathered_frames = 0
 
     def gradients(self, loss: Tensor) -> bool:
         """Fill each parameter's `grad`, and say whether all went well."""
@@ -65,8 +66,7 @@ class Descent(Stateful):
 
     def forget(self) -> None:
         self.optimizer.state.clear()
-        self.gathered: list[Tensor] = []
-        self.gathered_frames = 0
+        self.gathered, self.gathered_frames = [], 0
 
     @contextmanager
     def uphill(self, radius: float) -> Iterator[None]:

@@ -28,7 +28,7 @@ REMEDIES = {
     "sharpen": Remedy(filters.sharpen, ("soft",)),
 }
 _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
-_ENOUGH_FRAMES = 40
+_LEAST_FRAMES, _ENOUGH_FRAMES, _MOST_AT_ONCE = 8, 40, 12
 _RETRY_FRAMES = 2048
 _SPREAD = 0.24  # of one frame's gain, assumed until it is measured
 _GLARING_DISCOUNT = 0.04
@@ -57,32 +57,27 @@ class Record(Stateful):
     """One remedy's results on frames that the frozen model has seen both ways."""
 
     def __init__(self) -> None:
-        self.rows = Fifo(2 * _ENOUGH_FRAMES)
+        self.rows = Fifo(_ENOUGH_FRAMES + _MOST_AT_ONCE)
+        self.gain, self.error = 0.0, math.inf  # the relative rise in evidence, and its standard error
+        self.erases_evidence = False
 
     def add(self, raw: Tensor, corrected: Tensor, weights: Tensor) -> None:
-        answers = corrected.argmax(1)
-        overturned = (answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > 0.8)
-        scores = (evidence(logits, float(weights.sum())) for logits in (raw, corrected))
-        self.rows.push(weights.to(raw.device), *scores, answers.where(overturned, -1))
-
-    def gain(self) -> tuple[float, float]:
-        """The relative rise in evidence, and its standard error."""
-        if not len(self.rows):
-            return 0.0, math.inf
-        weights, raw, corrected, _ = self.rows.columns
+        self.rows.push(raw, corrected, weights.to(raw.device))
+        raw, corrected, weights = self.rows.columns
         count = weights.sum()
-        gains = (corrected - raw) / (weights @ (raw + corrected) / (2 * count) + 1e-6)
+        before, after = evidence(raw, float(count)), evidence(corrected, float(count))
+        gains = (after - before) / (weights @ (before + after) / (2 * count) + 1e-6)
         mean = weights @ gains / count
         variance = (weights @ (gains - mean) ** 2 + 2 * _SPREAD**2) / (count + 1)
-        return float(mean.nan_to_num(0)), float((variance / count).sqrt().nan_to_num(math.inf))
+        self.gain, self.error = float(mean.nan_to_num(0)), float((variance / count).sqrt().nan_to_num(math.inf))
+        self.erases_evidence = raw.shape[1] <= _FEW_CLASSES and _turns_one_way(raw, corrected)
 
-    def erases_evidence(self, classes: int) -> bool:
-        """Sure answers that all turn into one other class: the mark of a model that classifies the conditions."""
-        if classes > _FEW_CLASSES or not len(self.rows):
-            return False
-        turned_to = self.rows.columns[3]
-        counts = turned_to[turned_to >= 0].bincount(minlength=1)
-        return bool(counts.sum() > 0.1 * len(turned_to) and counts.max() > 0.8 * counts.sum())
+
+def _turns_one_way(raw: Tensor, corrected: Tensor) -> bool:
+    """Sure answers that all turn into one other class: the mark of a model that classifies the conditions."""
+    answers = corrected.argmax(1)
+    counts = answers[(answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > 0.8)].bincount(minlength=1)
+    return bool(counts.sum() > 0.1 * len(raw) and counts.max() > 0.8 * counts.sum())
 
 
 class Trial(Stateful):
@@ -135,18 +130,19 @@ class Trial(Stateful):
         margins = {}
         for name in self._proposed():
             level = max((self.levels[column] for column in self._columns(name)), default=0)
-            mean, error = self.records[name].gain()
+            mean, error = self.records[name].gain, self.records[name].error
             margins[name] = mean - self.least_gain + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
         return margins
 
     def undecided(self) -> list[str]:
         """Proposed remedies that may yet beat the best, and the best while it isn't clearly good or has rivals."""
         margins = self._margins()
+        tried = {name: len(self.records[name].rows) for name in margins}
         bar = max([0, *(mean for mean, _ in margins.values())])
-        hopeful = [name for name, (mean, error) in margins.items() if mean + error > bar]
+        hopeful = [name for name, (mean, error) in margins.items() if mean + error > bar or tried[name] < _LEAST_FRAMES]
         if len(hopeful) == 1 and margins[hopeful[0]][0] > 1.5 * margins[hopeful[0]][1]:
             return []
-        return [name for name in hopeful if self.records[name].rows.written < _ENOUGH_FRAMES]
+        return [name for name in hopeful if tried[name] < _ENOUGH_FRAMES]
 
     def run(self, x: Tensor, seen: Tensor, weights: Tensor, passes: float) -> None:
         """Spend at most `passes` on the undecided remedies, then choose."""
@@ -155,7 +151,7 @@ class Trial(Stateful):
             self.reopen()
         if not (names := self.undecided()):
             return
-        count = int(max(0, min(passes / (1 + len(names)), (weights > 0).sum().item(), 12)))
+        count = int(max(0, min(passes / (1 + len(names)), (weights > 0).sum().item(), _MOST_AT_ONCE)))
         if not count:
             return
         rows = (weights + torch.linspace(0, 0.1, len(x))).topk(count).indices  # new scenes, and the latest first
@@ -170,9 +166,9 @@ class Trial(Stateful):
         for name, (mean, error) in self._margins().items():
             # The remedy in use has the benefit of the doubt, since a change also restarts the weights.
             in_use = name == self.chosen
-            if mean > error * (-0.5 if in_use else 0.7) and not self.records[name].erases_evidence(self.model.classes):
+            if mean > error * (-0.5 if in_use else 0.7) and not self.records[name].erases_evidence:
                 proved[name] = mean + 0.02 * in_use
         self.chosen = max(proved, key=proved.__getitem__, default=None)
 
     def erases_evidence(self) -> bool:
-        return any(record.erases_evidence(self.model.classes) for record in self.records.values())
+        return any(record.erases_evidence for record in self.records.values())

@@ -1,7 +1,7 @@
 """YAML without its surprises: no octal, dates, base 60, duplicate keys or unbounded nesting."""
 
 import re
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import yaml
 
@@ -21,13 +21,14 @@ class _Loader(yaml.SafeLoader):
     nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = cast(Any, self.peek_event())
+        event: Any = self.peek_event()
+        mark = event.start_mark
         self.depth += 1
         self.nodes += 1
         if self.depth > MAX_DEPTH or self.nodes > MAX_NODES:
-            raise _Refused(None, None, f"over {MAX_DEPTH} levels deep or {MAX_NODES} values long", event.start_mark)
-        if isinstance(event, yaml.AliasEvent) and not isinstance(self.anchors.get(event.anchor), yaml.ScalarNode):
-            raise _Refused(None, None, "an alias may stand only for a single value; quote a `*`", event.start_mark)
+            raise _Refused(None, None, f"over {MAX_DEPTH} levels deep or {MAX_NODES} values long", mark)
+        if isinstance(event, yaml.AliasEvent) and not isinstance(self.anchors.get(str(event.anchor)), yaml.ScalarNode):
+            raise _Refused(None, None, "an alias may stand only for a single value; quote a `*`", mark)
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node

@@ -1,6 +1,7 @@
 """ottad's own method: correct the input, and learn only where that is likely to help. See docs/auto.md."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,9 +85,9 @@ class Auto(Adapter):
 
     def look(self, x: Tensor, studied: Tensor) -> tuple[Pass, Pass | None]:
         """One pass over each frame, with a graph for the `studied` ones alone."""
-        how = {"taps": self.learning, "rough": bool(self.learning or self.steps or self.trial.chosen)}
+        how: dict[str, Any] = {"taps": self.learning, "rough": bool(self.learning or self.steps or self.trial.chosen)}
         if not studied.any():
-            return self.student(x, **how), None
+            return (self.student if self.steps else self.model)(x, **how), None
         lesson = self.student(x[studied], grad=True, **how)
         parts = [lesson] if studied.all() else [lesson, self.student(x[~studied], **how)]
         order = (~studied).byte().argsort(stable=True).argsort()

@@ -16,6 +16,7 @@ from torchvision.transforms.functional import rgb_to_grayscale
 from ottad.config.schema import ModelConfig
 from ottad.model import norms, runtime, vit
 from ottad.model.flops import count_flops
+from ottad.model.folding import Folding
 from ottad.model.kernels import Kernels
 from ottad.model.labels import class_names
 from ottad.model.loading import load_network
@@ -56,12 +57,16 @@ class Backbone:
         self._subset: Tensor | None = None
         self._backward_flops: dict[frozenset[str], int] = {}
         self._slots = {name: self._slot(name) for name in self.source}
-        self._norms = norms.BatchNorms(net)
+        self._folding = Folding()
+        self._norms = norms.BatchNorms(net, self._folding.absorbs)
         self._kernels = Kernels(net, enabled=runtime.has_avx512(self.device))
         vit.shorten(net, self._kernels)
         classifier = net.get_classifier()
         layers = (classifier[0] if isinstance(classifier, tuple) else classifier).modules()
         self._classifier = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+        if self._kernels.enabled and self.statistic_names:
+            sample = torch.rand(1, 3, height, width, generator=torch.Generator())
+            self._folding.prepare(net, lambda: self._run(sample, {}, norms.STORED, taps=False).logits)
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Backbone":
@@ -122,6 +127,7 @@ class Backbone:
         """Run `images`, in [0, 1]. `rough` allows 16-bit arithmetic where the hardware is faster at it."""
         weights, count = weights or {}, len(images)
         half = self._half is not None and (rough or self._always_half)
+        self._folding.active = not (weights or half or grad or statistics.mix)
         with torch.set_grad_enabled(grad), torch.autocast(self.device.type, self._half, half, cache_enabled=False):
             result = self._run(images, weights, statistics, taps)
         self.flops += count * self.forward_flops
@@ -154,7 +160,7 @@ class Backbone:
             if logits.requires_grad:
                 logits.sum().backward()
 
-        enabled, self._kernels.enabled = self._kernels.enabled, False
+        enabled, self._kernels.enabled, self._folding.active = self._kernels.enabled, False, False
         try:
             with torch.enable_grad():
                 return count_flops(run)
@@ -172,7 +178,8 @@ class Backbone:
                 hooks.enter_context(hook)
             if self.channels == 1:
                 images = rgb_to_grayscale(images)
-            logits = self.net(torch.addcmul(self._shift, images, self._scale)).float()
+            x = torch.addcmul(self._shift, images, self._scale)
+            logits = self.net(x.contiguous(memory_format=torch.channels_last)).float()
         features = read[0].float()
         return Pass(
             logits if self._subset is None else logits[:, self._subset],

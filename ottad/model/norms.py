@@ -1,6 +1,7 @@
 """Norm layers: which parameters are theirs, and which statistics BatchNorm uses."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -44,8 +45,8 @@ def _is_norm(module: nn.Module) -> bool:
 class BatchNorms:
     """Takes over a network's BatchNorm layers in place, which keeps the activation inside timm's."""
 
-    def __init__(self, net: nn.Module) -> None:
-        self.statistics = STORED
+    def __init__(self, net: nn.Module, absorbed: Callable[[nn.Module], bool]) -> None:
+        self.statistics, self._absorbed = STORED, absorbed
         self.buffers: list[str] = []
         for name, module in net.named_modules():
             if isinstance(module, _BatchNorm) and module.track_running_stats:
@@ -53,7 +54,7 @@ class BatchNorms:
                 self.buffers += [f"{name}.running_mean", f"{name}.running_var"]
 
     def _forward(self, layer: _BatchNorm, x: Tensor) -> Tensor:
-        x = self._normalise(layer, x)
+        x = x if self._absorbed(layer) else self._normalise(layer, x)
         return layer.act(x) if isinstance(layer, BatchNormAct2d) else x
 
     def _normalise(self, layer: _BatchNorm, x: Tensor) -> Tensor:
