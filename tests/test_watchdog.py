@@ -91,13 +91,13 @@ def test_flagged_frames_are_answered_but_never_learned_from():
 
 
 def test_a_real_collapse_is_rolled_back_and_never_trusted(vit, photos):
-    frames, labels = photos.shuffled(480)
+    frames, labels = photos.shuffled(1000)
     frozen = (tops(play(Engine(vit, configured(adapt__method="source")), frames)) == labels).mean()
     unguarded = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5, watchdog__enabled=False))
     assert (tops(play(unguarded, frames[:160])) == labels[:160]).mean() < frozen / 2
     engine, said = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5), keep_trusted=True), []
-    for start in range(0, 480, 16):
+    for start in range(0, 1000, 16):
         said += play(engine, frames[start : start + 16])
         assert engine.trusted is None or engine.trusted["updates"] <= 1
     assert engine.rollbacks == 3 and engine.watchdog.state == "backoff"
-    assert (tops(said) == labels).mean() > frozen - 0.1
+    assert (tops(said) == labels).mean() > frozen - 0.05

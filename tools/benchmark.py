@@ -34,9 +34,9 @@ from ottad.engine import Engine, open_model
 from ottad.model.kernels import PackedLinear
 from ottad.replay.run import open_stream
 from ottad.stream.geometry import Cutter
+from tools.common import FILE, rate_of
 
 MODELS = ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1k")
-FILE = click.Path(exists=True, path_type=Path)
 models_option = click.option("--model", "models", multiple=True, default=MODELS)
 
 
@@ -121,10 +121,6 @@ def loop(video: str, name: str, method: str) -> None:
         step(torch.stack(batch))
         times += [time.perf_counter()] * len(batch)
     click.echo(rate_of(times))
-
-
-def rate_of(times: list[float]) -> float:
-    return (len(times) - 16) / (times[-1] - times[15])
 
 
 @main.command()

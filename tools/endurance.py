@@ -2,13 +2,10 @@
 
 import random
 import signal
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
 import psutil
@@ -16,21 +13,12 @@ from tabulate import tabulate
 
 from ottad.demo import footage
 from tests.support import VIT, Daemon, MjpegCamera, pictures
+from tools.common import FILE, running
 
 
 @click.group(help=__doc__)
 def main() -> None:
     pass
-
-
-@contextmanager
-def running(config: dict[str, Any]) -> Iterator[Daemon]:
-    with tempfile.TemporaryDirectory(prefix="ottad-") as folder:
-        run = Daemon(Path(folder), {"model": {"name": VIT}} | config)
-        try:
-            yield run
-        finally:
-            run.close()
 
 
 def accounted_for(run: Daemon) -> str:
@@ -106,8 +94,8 @@ def overload(minutes: int, fps: float, model: str) -> None:
 
 
 @main.command()
-@click.argument("video", type=click.Path(exists=True, resolve_path=True))
-def memory(video: str) -> None:
+@click.argument("video", type=FILE)
+def memory(video: Path) -> None:
     """Peak memory of the process tree at `max_batch: 128`, under `budget.memory_mb`."""
     rows = []
     for method, model, limit in [
@@ -127,9 +115,9 @@ def memory(video: str) -> None:
 
 
 @main.command()
-@click.argument("video", type=click.Path(exists=True, resolve_path=True))
+@click.argument("video", type=FILE)
 @click.option("--gflops", default=40.0)
-def flops(video: str, gflops: float) -> None:
+def flops(video: Path, gflops: float) -> None:
     """Counted GFLOPs a second over 10 s windows, from a file and from a camera."""
     rows = []
     with MjpegCamera(60, frames=list(footage.foggy(footage.shots(12)))) as camera:

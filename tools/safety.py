@@ -24,6 +24,7 @@ from ottad.model.backbone import Backbone
 from ottad.replay.samples import CORRUPTIONS
 from ottad.types import Pixels
 from tests.support import VIT, Photos, configured, play, tops
+from tools.common import FILE
 
 Case = tuple[str, Backbone, list[Pixels], np.ndarray, np.ndarray | None]
 """A name, a model, frames, their labels, and which frames to score if not all."""
@@ -123,8 +124,8 @@ CHECKS = {check.__name__: check for check in (alone, orders, conditions, three_c
 
 
 @click.command(help=__doc__)
-@click.argument("folder", type=click.Path(exists=True, path_type=Path))
-@click.argument("good", type=click.Path(exists=True, path_type=Path))
+@click.argument("folder", type=FILE)
+@click.argument("good", type=FILE)
 @click.argument("checks", nargs=-1, type=click.Choice(list(CHECKS)))
 @click.option("--seed", default=0)
 def main(folder: Path, good: Path, checks: list[str], seed: int) -> None:

@@ -29,7 +29,7 @@ REMEDIES = {
 }
 _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
 _LEAST_FRAMES, _ENOUGH_FRAMES, _MOST_AT_ONCE = 8, 40, 12
-_RETRY_FRAMES = 2048
+_RETRY_FRAMES, _LONGEST_RETRY_FRAMES = 2048, 16_384
 _SPREAD = 0.24  # of one frame's gain, assumed until it is measured
 _GLARING_DISCOUNT = 0.04
 _FEW_CLASSES = 32
@@ -62,7 +62,9 @@ class Record(Stateful):
         self.erases_evidence = False
 
     def add(self, raw: Tensor, corrected: Tensor, weights: Tensor) -> None:
-        self.rows.push(raw, corrected, weights.to(raw.device))
+        if not (finite := (raw + corrected).isfinite().all(1)).any():
+            return
+        self.rows.push(raw[finite], corrected[finite], weights.to(raw.device)[finite])
         raw, corrected, weights = self.rows.columns
         count = weights.sum()
         before, after = evidence(raw, float(count)), evidence(corrected, float(count))
@@ -93,6 +95,7 @@ class Trial(Stateful):
         self.chosen: str | None = None
         self.levels = [0.0] * len(symptoms.NAMES)
         self.suspicion = self.symptomatic = False
+        self.retry_frames = _RETRY_FRAMES
         self.reopen()
 
     def reopen(self) -> None:
@@ -147,7 +150,8 @@ class Trial(Stateful):
     def run(self, x: Tensor, seen: Tensor, weights: Tensor, passes: float) -> None:
         """Spend at most `passes` on the undecided remedies, then choose."""
         self.age += len(x)
-        if self.age > _RETRY_FRAMES:
+        if self.age > self.retry_frames:
+            self.retry_frames = min(2 * self.retry_frames, _LONGEST_RETRY_FRAMES)
             self.reopen()
         if not (names := self.undecided()):
             return

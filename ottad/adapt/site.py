@@ -12,8 +12,9 @@ from ottad.adapt.state import Stateful
 Mix = Literal["unknown", "varied", "few"]
 
 _WINDOW, _GATE_WINDOW, _LEAST = 96, 48, 32
-_SURE = 0.5
-_BOOST, _FULL_SIGHTINGS = 3.0, 6.0
+_SURE, _CLOSE = 0.5, 0.2  # top scores
+_REGULAR, _FULL_SIGHTINGS = 1.5, 6.0  # sure sightings of a class
+_BOOST, _RUNNERS_UP = 3.0, 10
 
 
 def variety(logits: Tensor) -> float:
@@ -54,7 +55,7 @@ class Site(Stateful):
 
     def _has_regulars(self) -> bool:
         """Several classes keep coming back, and none of them fills the stream."""
-        total, regulars = self.sightings.sum(), self.sightings[self.sightings > 1.5]
+        total, regulars = self.sightings.sum(), self.sightings[self.sightings > _REGULAR]
         return bool(total > 8 and len(regulars) >= 3 and regulars.sum() > total / 2 and regulars.max() < 0.7 * total)
 
     def _floor_bias(self, good: Calibration) -> Tensor:
@@ -68,7 +69,12 @@ class Site(Stateful):
         return logits - 0.8 * (self.recent.columns[0].mean(0) - good.logit_mean)
 
     def with_regulars(self, logits: Tensor, good: Calibration) -> Tensor:
-        """Favour the site's regular classes in close calls. The boost is capped, so rare ones can still win."""
-        logits = logits - self._floor_bias(good)
-        close = logits.softmax(1).amax(1, keepdim=True) < _SURE
-        return logits + close * _BOOST * (self.sightings / _FULL_SIGHTINGS).clamp(max=1)
+        """Give a close call to one of the site's regular classes, if it is a runner-up. Other answers stay as they are.
+
+        A regular class is seldom among the runners-up on a frame of a rare one, so rare classes keep their recall.
+        """
+        fair, standing = logits - self._floor_bias(good), (self.sightings / _FULL_SIGHTINGS).clamp(max=1)
+        runner_up = fair >= fair.topk(_RUNNERS_UP).values[:, -1:]
+        favoured = fair + runner_up * _BOOST * standing
+        close = logits.softmax(1).amax(1) < _CLOSE
+        return favoured.where((close & (self.sightings[favoured.argmax(1)] > _REGULAR))[:, None], logits)

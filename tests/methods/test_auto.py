@@ -42,8 +42,8 @@ def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears(vit, calibrat
     assert gain(vit, said, *fog) > 25 and engine.activity()[0] == "learning" and not engine.rollbacks
     assert engine.adapter.beyond_weights()[0] == "the input correction `dehaze`"
 
-    dark = engine.predict(torch.rand(4, 3, 224, 224) / 64, ["black"] * 4)
-    assert dark.corrections == [None] * 4 and dark.logits.softmax(1).max() < 0.1
+    dark = engine.predict(covered := torch.rand(4, 3, 224, 224) / 64, ["black"] * 4)
+    assert dark.corrections == [None] * 4 and torch.equal(dark.logits, vit(covered).logits)
     assert np.array_equal(tops(play(engine, clear[0]))[16:], frozen_tops(vit, clear[0])[16:])
     assert engine.activity() == ("idle", "frames look normal")
 

@@ -101,7 +101,9 @@ def test_without_leave_to_learn_no_weight_moves(model, name):
 
 
 def test_save_and_restore_then_identical_output(model, name, tmp_path):
-    first, second, store = engine_for(model, name), engine_for(model, name), Store(tmp_path, {})
+    # Unspent compute is the engine's, not the state's, so both get more than they can use.
+    first, second = (engine_for(model, name, budget__compute_ratio=100) for _ in range(2))
+    store = Store(tmp_path, {})
     play(first, pictures(20), 8)
     store.save("cam", first.adapter.state_dict())
     second.restore(store.load("cam"))

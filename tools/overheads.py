@@ -1,0 +1,114 @@
+"""What the wrapper, the optional outputs and a second source cost. Contenders take turns, and medians are shown.
+
+FOGGY.csv and CLEAN.csv are replay manifests of 224-pixel frames.
+"""
+
+import json
+import shutil
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+import click
+import timm
+import torch
+from tabulate import tabulate
+
+from ottad import Adaptive, Prediction
+from ottad.bench import on_pixels
+from ottad.engine import open_model
+from ottad.replay.run import Replay, open_stream
+from tests.support import VIT, configured, free_port, write_images
+from tools.common import FILE, rate_of, running
+
+rounds_option = click.option("--rounds", default=3)
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("foggy", type=FILE)
+@rounds_option
+def wrapper(foggy: Path, rounds: int) -> None:
+    """`Adaptive` on 256 frames, as images and as normalised tensors, beside replay's `frames_per_s`."""
+    model, net = open_model(config := configured(model__name=VIT, replay__limit=256)), timm.create_model(VIT, True)
+    frames, rates = [item.sample.load() for item in open_stream(foggy, model, config)], defaultdict(list)
+    images = [frames[start : start + 16] for start in range(0, len(frames), 16)]
+    tensors: list[Any] = list(map(on_pixels(net, torch.clone), images))
+    for _ in range(rounds):
+        rates["replay"].append(Replay(model, config, open_stream(foggy, model, config)).run().frames_per_s)
+        for name, batches in {"images": images, "tensors": tensors}.items():
+            adaptive, start = Adaptive(net), time.perf_counter()
+            for batch in batches:
+                adaptive(batch)
+            rates[name].append(len(frames) / (time.perf_counter() - start))
+    show(rates)
+
+
+def show(rates: dict[str, list[float]]) -> None:
+    first = median(next(iter(rates.values())))
+    rows = [[name, median(each), median(each) / first] for name, each in rates.items()]
+    click.echo(tabulate(rows, ["", "frames/s", "ratio"], "github", floatfmt=".2f"))
+
+
+def published_rate(predictions: list[Prediction]) -> float:
+    return rate_of([each.captured_at + each.latency_ms / 1000 for each in predictions])
+
+
+@main.command()
+@click.argument("video", type=FILE)
+@rounds_option
+def outputs(video: Path, rounds: int) -> None:
+    """`ottad run` with a change at every new class, MQTT, and the live page's two requests a second."""
+    port, listen, rates = free_port(), f"127.0.0.1:{free_port()}", defaultdict(list)
+    everything = {
+        "publish": {"change_frames": 1},
+        "mqtt": {"host": "127.0.0.1", "port": port},
+        "http": {"listen": listen},
+    }
+    mosquitto = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
+    with subprocess.Popen([mosquitto, "-p", str(port)], stderr=subprocess.DEVNULL) as broker, ExitStack() as stack:
+        stack.callback(broker.kill)
+        for _ in range(rounds):
+            for name, config in {"none": {"publish": {"change_frames": 10**9}}, "all three": everything}.items():
+                with running({"sources": [video]} | config) as run:
+                    while run.process.poll() is None:
+                        with suppress(OSError):
+                            json.load(urllib.request.urlopen(f"http://{listen}/live.json"))
+                        time.sleep(0.5)
+                    run.finish()
+                    rates[name].append(published_rate(run.predictions()))
+    show(rates)
+
+
+@main.command()
+@click.argument("foggy", type=FILE)
+@click.argument("clean", type=FILE)
+@click.option("--calibration", type=FILE)
+def sources(foggy: Path, clean: Path, calibration: Path | None) -> None:
+    """A foggy and a clean source, each alone and then together."""
+    model, labels, rows = open_model(config := configured(model__name=VIT)), {}, []
+    with tempfile.TemporaryDirectory() as folder:
+        for name, manifest in {"foggy": foggy, "clean": clean}.items():
+            samples = [item.sample for item in open_stream(manifest, model, config)]
+            write_images(Path(folder, name), [sample.load() for sample in samples])
+            labels[name] = [sample.label for sample in samples]
+        for names in (["foggy"], ["clean"], ["foggy", "clean"]):
+            with running({"sources": [Path(folder, n) for n in names], "adapt": {"calibration": calibration}}) as run:
+                run.finish(600)
+                hits = {n: 100 * fmean(p.top[0].index == labels[n][p.frame] for p in run.predictions(n)) for n in names}
+                rows.append({"sources": " and ".join(names), "frames/s": published_rate(run.predictions()), **hits})
+    click.echo(tabulate(rows, "keys", "github", floatfmt=".1f"))
+
+
+if __name__ == "__main__":
+    main()
