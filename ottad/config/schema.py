@@ -74,7 +74,7 @@ class ModelConfig(Section):
     input_size: Count | None = key(None, "The side in pixels, if you trained at another than timm's.", le=2048)
     device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "float32", "mixed"] = key(
-        "auto", "`auto` is mixed on CUDA, and for frames that method `auto` corrects on a CPU with bfloat16."
+        "auto", "`auto` is mixed on CUDA. A CPU with bfloat16 uses it for gradients and for corrected frames."
     )
     threads: Count | None = key(None, "Compute threads. Default: the physical cores at hand.", le=1024)
 

@@ -59,7 +59,7 @@ class Backbone:
         self._slots = {name: self._slot(name) for name in self.source}
         self._folding = Folding()
         self._norms = norms.BatchNorms(net, self._folding.absorbs)
-        self._kernels = Kernels(net, enabled=runtime.has_avx512(self.device))
+        self._kernels = Kernels(net, enabled=runtime.has_avx512(self.device), gradient_type=self._half or torch.float32)
         vit.shorten(net, self._kernels)
         classifier = net.get_classifier()
         layers = (classifier[0] if isinstance(classifier, tuple) else classifier).modules()

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from ottad.model.kernels import is_plain_convolution
+
 _onednn = torch.ops.mkldnn
 
 
@@ -29,17 +31,17 @@ class Folding:
 
         def pair(norm: Any, given: tuple[Tensor]) -> None:
             conv, output = last
-            if given[0] is output and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
+            if given[0] is output:
                 statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
                 weight, bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
                 shape = [1, conv.in_channels, *output.shape[2:]]
                 self._packed[conv] = _onednn._reorder_convolution_weight(weight, *_geometry(conv), shape), bias
                 self._folded.add(norm)
-                conv.forward = partial(self._convolve, conv)
+                conv.forward = partial(self._convolve, conv, conv.forward)
 
         with ExitStack() as hooks:
             for module in net.modules():
-                if type(module) is nn.Conv2d:
+                if is_plain_convolution(module):
                     hook = module.register_forward_hook(
                         lambda conv, _, output: last.__setitem__(slice(2), (conv, output))
                     )
@@ -52,10 +54,10 @@ class Folding:
             self._packed, self._folded = {}, set()
         self.active = False
 
-    def _convolve(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
+    def _convolve(self, conv: nn.Conv2d, unfolded: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         if self.active and conv in self._packed:
             return _onednn._convolution_pointwise(x, *self._packed[conv], *_geometry(conv), "none", [], "")
-        return nn.Conv2d.forward(conv, x)
+        return unfolded(x)
 
 
 def _geometry(conv: nn.Conv2d) -> tuple[Any, ...]:

@@ -24,18 +24,35 @@ def shorten(net: Any, kernels: Kernels) -> None:
 
 
 def _block(block: Any, kernels: Kernels, queries: int | None, x: Tensor) -> Tensor:
-    x = x[:, :queries] + block.ls1(_attention(block.attn, block.norm1(x), queries))
+    x = x[:, :queries] + block.ls1(_attention(block.attn, kernels, block.norm1(x), queries))
     return x + block.ls2(_mlp(block.mlp, kernels, block.norm2(x)))
 
 
-def _attention(layer: Any, x: Tensor, queries: int | None) -> Tensor:
+def _attention(layer: Any, kernels: Kernels, x: Tensor, queries: int | None) -> Tensor:
     q, k, v = layer.qkv(x).unflatten(2, (3, layer.num_heads, -1)).permute(2, 0, 3, 1, 4)
     q, k = layer.q_norm(q[:, :, :queries]), layer.k_norm(k)
-    if v.is_cpu and v.dtype == torch.bfloat16:  # twice as fast as the fused kernel, which has no bfloat16 path
-        mixed = ((q * layer.scale) @ k.mT).softmax(-1) @ v
-    else:
-        mixed = functional.scaled_dot_product_attention(q, k, v)
+    cheaper = v.requires_grad and kernels.enabled and v.dtype != kernels.gradient_type
+    mixed = _ThroughAttention.apply(q, k, v, kernels.gradient_type) if cheaper else _mix(q, k, v)
     return layer.proj(layer.norm(mixed.transpose(1, 2).flatten(2)))
+
+
+def _mix(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if v.is_cpu and v.dtype == torch.bfloat16:  # twice as fast as the fused kernel, which has no bfloat16 path
+        return ((q * q.shape[-1] ** -0.5) @ k.mT).softmax(-1) @ v
+    return functional.scaled_dot_product_attention(q, k, v)
+
+
+class _ThroughAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, gradient_type: torch.dtype) -> Tensor:
+        ctx.save_for_backward(*(each.to(gradient_type) for each in (q, k, v)))
+        return _mix(q, k, v)
+
+    @staticmethod
+    @torch.enable_grad()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        given = [each.detach().requires_grad_() for each in ctx.saved_tensors]
+        return *torch.autograd.grad(_mix(*given), given, grad.to(given[0].dtype)), None
 
 
 def _mlp(layer: Any, kernels: Kernels, x: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ FAMILIES += [
 
 
 def backbone(net):
-    return Backbone(copy.deepcopy(net), ModelConfig(device="cpu"))
+    return Backbone(copy.deepcopy(net), ModelConfig(device="cpu", precision="float32"))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -48,6 +48,20 @@ def test_logits_and_gradients_are_timms(name):
     theirs = torch.autograd.grad(expected.square().sum(), list(net.parameters()), materialize_grads=True)
     ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for grads in (ours, theirs))
     assert (ours - theirs).norm() < 2e-3 * theirs.norm()
+
+
+@pytest.mark.parametrize("norm", ["layer", "batch", "group"])
+@pytest.mark.parametrize("which", ["norm", "all"])
+def test_cheaper_gradients_are_close_and_leave_predictions_exact(norm, which):
+    def gradient_and_logits(precision):
+        model = toy_model(norm, precision=precision)
+        weights = {key: model.source[key].clone().requires_grad_() for key in norms.trainable_names(model.net, which)}
+        logits = model(model.to_images(pictures(8)), weights, grad=True).logits
+        grads = torch.autograd.grad(logits.square().sum(), list(weights.values()))
+        return torch.cat([grad.flatten() for grad in grads]), logits
+
+    (cheap, logits), (exact, expected) = map(gradient_and_logits, ["auto", "float32"])
+    assert torch.equal(logits, expected) and (cheap - exact).norm() < 0.02 * exact.norm()
 
 
 def test_flops_of_a_vit_by_hand():
