@@ -2,17 +2,21 @@
 
 import random
 import signal
+import subprocess
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
+from timeit import repeat
 
 import click
 import psutil
+import zmq
 from tabulate import tabulate
 
 from ottad.demo import footage
-from tests.support import VIT, Daemon, MjpegCamera, pictures
+from tests.support import OTTAD, VIT, Daemon, MjpegCamera, pictures
 from tools.common import FILE, running
 
 
@@ -140,18 +144,22 @@ def idle() -> None:
         before = sum(sum(each.cpu_times()[:2]) for each in tree)
         time.sleep(20)
         click.echo(f"idle: {(sum(sum(each.cpu_times()[:2]) for each in tree) - before) / 20:.2%} of a core")
-    with (
-        MjpegCamera(30) as camera,
-        running({"sources": [camera.url], "adapt": {"method": "source"}, "budget": {"max_wait_ms": 0}}) as run,
-    ):
-        run.until(run.predictions)
-        for arguments in (["--help"], ["status"], ["subscribe", "--count", "1"]):
-            seconds = []
-            for _ in range(7):
-                start = time.perf_counter()
-                run.ask(*arguments)
-                seconds.append(time.perf_counter() - start)
-            click.echo(f"ottad {arguments[0]}: {median(seconds):.2f} s")
+        for name in ("--help", "status"):
+            click.echo(f"ottad {name}: {median(repeat(partial(run.ask, name), number=1, repeat=15)):.2f} s")
+    with zmq.Context() as context, context.socket(zmq.XPUB) as socket:
+        endpoint = f"tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')}"
+        seconds = [seconds_to_subscribe(socket, endpoint) for _ in range(15)]
+        click.echo(f"ottad subscribe: {median(seconds):.2f} s")
+
+
+def seconds_to_subscribe(socket: zmq.Socket, endpoint: str) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen([*OTTAD, "subscribe", f"--set=publish.endpoint={endpoint}"]) as client:
+        socket.recv()
+        seconds = time.perf_counter() - start
+        client.kill()
+    socket.recv()  # the subscription's end
+    return seconds
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Arguments and exit statuses. Commands import what they need when they run, so that clients start at once."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -25,8 +27,12 @@ class _Formatter(logging.Formatter):
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="ottad")
-def ottad() -> None:
+@click.pass_context
+def ottad(context: click.Context) -> None:
     """Classify camera frames with a model that adapts to conditions, without labels."""
+    if hasattr(clients, str(context.invoked_subcommand)):  # collecting garbage would be a quarter of their run
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler])
