@@ -92,7 +92,7 @@ def engine(stream: Path, photos: Path, models: list[str], rounds: int) -> None:
                     "tent": engine_step(tent),
                     "plain Tent": on_pixels(net, plain_loop(net, tent=True)),
                 }
-                rates = race(steps, frames, batch, rounds, 48 // batch)
+                rates = race(steps, frames, batch, rounds, 32 // batch)
                 cost = (auto.allowance.flops - before[1]) / (auto.allowance.frames - before[2]) / model.forward_flops
                 ratios = {
                     "source/ONNX": rates["source"] / rates["ONNX Runtime"],

@@ -104,7 +104,7 @@ def memory(video: Path) -> None:
     rows = []
     for method, model, limit in [
         ("tent", VIT, 1300),
-        ("roid", "resnet18.a1_in1k", 1500),
+        ("roid", "resnet18.a1_in1k", 1900),
         ("eta", "vit_small_patch16_224.augreg_in21k_ft_in1k", 1700),
         ("i-consistency", "mobilenetv3_small_100.lamb_in1k", 1400),
     ]:

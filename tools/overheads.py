@@ -11,6 +11,7 @@ import time
 import urllib.request
 from collections import defaultdict
 from contextlib import ExitStack, suppress
+from operator import truediv
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
@@ -55,8 +56,8 @@ def wrapper(foggy: Path, rounds: int) -> None:
 
 
 def show(rates: dict[str, list[float]]) -> None:
-    first = median(next(iter(rates.values())))
-    rows = [[name, median(each), median(each) / first] for name, each in rates.items()]
+    first = next(iter(rates.values()))
+    rows = [[name, median(each), median(map(truediv, each, first))] for name, each in rates.items()]
     click.echo(tabulate(rows, ["", "frames/s", "ratio"], "github", floatfmt=".2f"))
 
 

@@ -1,7 +1,7 @@
-"""Faster CPU layers for weights that never change.
+"""Faster CPU layers.
 
 Torch multiplies float32 matrices through MKL, which leaves AVX-512 unused on AMD, and repacks the
-weights on every call. These go through oneDNN with weights packed once for each precision.
+weights on every call. These go through oneDNN with frozen weights packed once for each precision.
 Gradients may pass through them in a cheaper type than predictions do.
 """
 
@@ -11,7 +11,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.grad import conv2d_input
 
 _onednn = torch.ops.mkldnn
 
@@ -55,14 +54,18 @@ def is_plain_convolution(layer: nn.Module) -> TypeGuard[nn.Conv2d]:
 
 class _ThroughConvolution(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: nn.Conv2d, gradient_type: torch.dtype) -> Tensor:
-        ctx.shape, ctx.layer, ctx.weight = x.shape, layer, layer.weight.to(gradient_type)
-        return nn.Conv2d.forward(layer, x)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Any, kind: torch.dtype) -> Tensor:
+        ctx.geometry, ctx.bias = geometry, None if bias is None else bias.shape
+        # The input's own gradient needs only its shape.
+        kept = x.to(kind) if weight.requires_grad else x.new_empty(1, dtype=kind).expand(x.shape)
+        ctx.save_for_backward(kept, weight.to(kind))
+        return functional.conv2d(x, weight, bias, *geometry)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        geometry = ctx.layer.stride, ctx.layer.padding, ctx.layer.dilation
-        return conv2d_input(ctx.shape, ctx.weight, grad.to(ctx.weight.dtype), *geometry), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        settings = ctx.bias, *ctx.geometry, False, [0], 1, ctx.needs_input_grad[:3]
+        return *torch.ops.aten.convolution_backward(grad.to(x.dtype), x, weight, *settings), None, None
 
 
 class _ThroughOneDnn(torch.autograd.Function):
@@ -106,8 +109,9 @@ class Kernels:
         return packed if self.enabled and packed and layer.weight is packed.weight else None
 
     def _convolve(self, layer: nn.Conv2d, x: Tensor) -> Tensor:
-        if x.requires_grad and self.packed(layer):
-            return _ThroughConvolution.apply(x, layer, self.gradient_type)
+        if x.requires_grad and self.enabled:
+            geometry = layer.stride, layer.padding, layer.dilation
+            return _ThroughConvolution.apply(x, layer.weight, layer.bias, geometry, self.gradient_type)
         return nn.Conv2d.forward(layer, x)
 
     def _linear(self, layer: nn.Linear, x: Tensor) -> Tensor:
