@@ -30,6 +30,10 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return places.anchored(path, info.context or Path())
 
 
+def _unquoted(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
 def _off(value: Any) -> Any:
     return None if value is False or str(value).lower() in ("off", "no", "false") else value
 
@@ -91,7 +95,7 @@ class SourceConfig(Section):
     uri: str = key(..., "An RTSP or HTTP URL, a camera's number or device path, a video file or a folder of images.")
     password_env: str | None = key(None, "The environment variable that holds the camera's password.")
     password_credential: str | None = key(None, "The systemd credential that holds it.")
-    rotate: Literal[0, 90, 180, 270] = key(0, "Degrees clockwise.")
+    rotate: Annotated[Literal[0, 90, 180, 270], BeforeValidator(_unquoted)] = key(0, "Degrees clockwise.")
     roi: tuple[Fraction, Fraction, Fraction, Fraction] | None = key(
         None, "`[left, top, width, height]` as fractions of the rotated frame."
     )

@@ -38,7 +38,8 @@ def foggy(frames: Iterable[Pixels], seed: int = 0) -> Iterator[Pixels]:
     )
     bank = 0.15 + 0.85 * (bank - np.min(bank)) / np.ptp(bank)
     for number, frame in enumerate(frames):
-        veil = np.roll(bank, 3 * number, axis=1)[:, :SIDE, None]
+        left = abs(3 * number % (6 * SIDE) - 3 * SIDE)  # to and fro
+        veil = bank[:, left : left + SIDE, None]
         yield (0.28 * frame + 0.72 * 255 * veil).astype(np.uint8)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from ottad.config import tables, yaml_text
 from ottad.errors import UsageError
 
+_HEADERS = ("index", "id"), ("name", "label", "class")
 _NUMBERED = re.compile(r"(\d+)\s*[:.)=\s]\s*(\S.*)")
 
 
@@ -71,11 +73,22 @@ def _by_index(pairs: list[tuple[str, str]], origin: object) -> list[str]:
     raise UsageError(f"{origin}: class indexes should run from 0 to {len(pairs) - 1}, each once")
 
 
+def _index_and_name(rows: Iterable[tuple[int, list[str]]]) -> Iterator[list[str]]:
+    """Under a header that names those two columns, the others are left out."""
+    columns: list[int] = []
+    for _, row in rows:
+        header = [cell.lower() for cell in row]
+        found = [[header.index(name) for name in names if name in header] for names in _HEADERS]
+        columns = columns or ([places[0] for places in found] if all(found) else [])
+        cells = row + [""] * max(columns, default=0)
+        yield [cells[columns[0]].removesuffix(".0"), cells[columns[1]]] if columns else row
+
+
 def _from_lines(text: str, path: Path, classes: int) -> list[str]:
     """Only numbered rows may have a title or header above them: elsewhere, dropping a row could shift labels."""
     lines = [line.strip() for line in text.splitlines() if line.strip(tables.DELIMITERS + " ")]
     for delimiter in tables.DELIMITERS:
-        table = [[cell for cell in row if cell] for _, row in tables.rows(text, delimiter, path)]
+        table = [[cell for cell in row if cell] for row in _index_and_name(tables.rows(text, delimiter, path))]
         if len(table) == 1 and len(table[0]) == classes:
             return table[0]
         pairs = [(row[0], row[1]) for row in table if len(row) == 2 and any(cell.isdecimal() for cell in row)]

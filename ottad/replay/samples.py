@@ -1,6 +1,7 @@
 """What every data layout is read into."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,7 +41,8 @@ def fixed(name: str, samples: Sequence[Sample]) -> Domain:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+    """macOS stores a folder's accents apart from their letters."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 class Labels:

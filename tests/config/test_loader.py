@@ -100,6 +100,10 @@ def test_limits(tmp_path, text, said):
         load(tmp_path, text)
 
 
+def test_a_quoted_rotation_is_a_number(tmp_path):
+    assert load(tmp_path, "sources: [{uri: 0, rotate: '90'}]").sources[0].rotate == 90
+
+
 def test_leading_zeros_are_not_octal(tmp_path):
     assert load(tmp_path, "budget: {max_batch: 010}").budget.max_batch == 10
 

@@ -102,6 +102,7 @@ def test_a_model_from_the_hub_has_imagenets_labels():
         (".txt", "open, closed, half open\n"),
         (".csv", "My gate;\nIndex;Name\n1;closed\n0;open\n;\n2;half open\n"),
         (".csv", 'label,id\n"open",0\nclosed,1\nhalf open,2\n'),
+        (".csv", "photos,Index,Name,note\n7,0.0,open\n9,1.0,closed,by day\n0,2.0,half open,\n"),
         (".json", json.dumps(NAMES)),
         (".json", '{"closed": 1, "half open": 2, "open": 0}'),
         (".JSON", '{"id2label": {"0": "open", "2": "half open", "1": "closed"}}'),

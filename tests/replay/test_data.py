@@ -106,6 +106,10 @@ def test_any_bytes_give_rows_or_a_usage_error(folder, text):
         assert "m.csv" in str(error)
 
 
+def test_a_name_matches_however_its_accents_are_stored():
+    assert Labels([["ouvert"], ["ferm\u00e9"]]).index("Ferme\u0301", "") == 1
+
+
 def test_a_name_that_two_classes_share_is_refused():
     with pytest.raises(UsageError, match=r"names classes \[0, 1\]"):
         Labels([["crane"], ["crane"]]).index("crane", "")

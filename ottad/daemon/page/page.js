@@ -32,7 +32,7 @@ function showSource(name, source, frame, node) {
     ".rate": `${number(source.frames_per_s)} frames/s`,
     ".correction": prediction?.correction ? `corrected: ${prediction.correction}` : "not corrected",
     ".activity": `${source.activity}:`,
-    ".why": source.why,
+    ".why": source.why.replaceAll("`", ""),
     ".counts": `${source.published} published, ${dropped} dropped, ${source.updates} updates, ${source.rollbacks} rollbacks`,
   };
 }
