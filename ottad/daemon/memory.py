@@ -1,27 +1,16 @@
-"""How much memory there is, and how much is in use."""
+"""How much more memory this process may take."""
 
 import math
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import torch
 
-from ottad.model import runtime
-
 _CGROUP_FILES = {  # controller: folder, limits, use, and the statistic for cache that the kernel can reclaim
     "": ("", ("memory.max", "memory.high"), "memory.current", "inactive_file"),
     "memory": ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file"),
 }
-
-
-def used_bytes(device: torch.device, children: Iterable[int] = ()) -> int:
-    total = psutil.Process().memory_info().rss + runtime.gpu_bytes(device)
-    for pid in children:
-        with suppress(psutil.Error):
-            total += psutil.Process(pid).memory_info().rss
-    return total
 
 
 def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> float:

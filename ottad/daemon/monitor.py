@@ -6,8 +6,9 @@ from collections import Counter, deque
 
 from ottad.bus.messages import SourceStatus, Status, Use
 from ottad.config import uris
-from ottad.daemon import memory, notify
+from ottad.daemon import notify
 from ottad.daemon.service import Service
+from ottad.model import runtime
 
 _STALLED_S = 30.0
 _RATE_S = 5
@@ -71,7 +72,7 @@ class Monitor(threading.Thread):
                 budget.compute_ratio if any(engine.adapter.rationed for engine in engines) else None,
             ),
             "gflops_per_s": (gflops, budget.gflops_per_s),
-            "memory_mb": (memory.used_bytes(service.model.device, service.decoder_pids()) / 1e6, budget.memory_mb),
+            "memory_mb": (runtime.used_bytes(service.model.device, service.decoder_pids()) / 1e6, budget.memory_mb),
             "latency_ms": (max(service.outputs.latencies_ms.copy(), default=0), budget.latency_ms),
         }
         troubled = any(s.state in ("lost", "failed") or s.watchdog == "backoff" for s in sources.values())

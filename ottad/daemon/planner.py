@@ -56,7 +56,7 @@ class Planner:
         moments, gradients = 2 * trained, 2 * trained
         self._lane_bytes = (state + moments) * (1 + _SNAPSHOTS) + gradients
         runtime.release_memory()
-        self._base_bytes = memory.used_bytes(model.device)
+        self._base_bytes = runtime.used_bytes(model.device)
         self._available_bytes = self._base_bytes + memory.headroom_bytes(model.device)
 
     def _time(self, run: Callable[[int], torch.Tensor]) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
 from ottad.config.schema import Config
-from ottad.daemon import memory, notify
+from ottad.daemon import notify
 from ottad.daemon.lanes import Lanes
 from ottad.daemon.outputs import Outputs
 from ottad.daemon.planner import Fit, Planner
@@ -189,7 +189,7 @@ class Service:
 
     def _refit(self) -> None:
         """What is in use between batches can outgrow the plan's estimate, with a 4K decoder for one."""
-        at_rest = memory.used_bytes(self.model.device, self.decoder_pids()) - runtime.cached_gpu_bytes(
+        at_rest = runtime.used_bytes(self.model.device, self.decoder_pids()) - runtime.cached_gpu_bytes(
             self.model.device
         )
         if at_rest > self.fit.resting_bytes:

@@ -1,9 +1,11 @@
 """The device, its threads and the allocator."""
 
 import ctypes
+import gc
 import os
 import platform
-import resource
+from collections.abc import Iterable
+from contextlib import suppress
 
 import psutil
 import torch
@@ -42,13 +44,18 @@ def tune_allocator(*, tight_memory: bool) -> None:
 
 
 def release_memory() -> None:
+    gc.collect()
     torch.cuda.empty_cache()
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
-def peak_resident_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+def used_bytes(device: torch.device, children: Iterable[int] = ()) -> int:
+    total = psutil.Process().memory_info().rss + gpu_bytes(device)
+    for pid in children:
+        with suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
 
 
 def gpu_bytes(device: torch.device) -> int:

@@ -99,9 +99,10 @@ class Replay:
         start = time.perf_counter()
         images = self._model.to_images([frame.pixels for frame in frames])
         answers = engine.predict(images, [frame.health for frame in frames])
+        self._note_memory()
         engine.update()
         self._seconds += time.perf_counter() - start
-        self._peak_bytes = max(self._peak_bytes, runtime.gpu_bytes(self._model.device))
+        self._note_memory()
         if engine.allowance.frames >= ADVANCE_FRAMES:
             self._peak_ratio = max(self._peak_ratio, engine.allowance.ratio_so_far)
         if answers.rollback and len(self._rollbacks) < _MOST_ROLLBACKS_LISTED:
@@ -116,6 +117,10 @@ class Replay:
             rows.append([*place, tops[row], round(best[row], 6), source_top, *said])
         self._frames += len(items)
         return rows
+
+    def _note_memory(self) -> None:
+        """The process's own high-water mark would include a sweep's earlier runs."""
+        self._peak_bytes = max(self._peak_bytes, runtime.used_bytes(self._model.device))
 
     def _frozen_tops(self, items: list[Item], images: Tensor, answers: Answers) -> list[int]:
         places = [item.identity for item in items]
@@ -148,7 +153,7 @@ class Replay:
             peak_compute_ratio=self._peak_ratio or None,
             gflops_per_frame=engine.allowance.flops / self._frames / 1e9,
             updated_parameters=sum(parameter.numel() for parameter in engine.adapter.descent.parameters),
-            peak_memory_mb=(runtime.peak_resident_bytes() + self._peak_bytes) / 1e6,
+            peak_memory_mb=self._peak_bytes / 1e6,
             updates=engine.updates,
             rollbacks=engine.rollbacks,
             rollback_events=self._rollbacks,

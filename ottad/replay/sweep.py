@@ -65,7 +65,8 @@ def expand(data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Ma
         changes = own | dict(zip(grid, values, strict=True))
         config = load_config(file, {**overrides, **changes})
         methods.find(config.adapt.method).checked_options(config.adapt)
-        shown = [f"{key.rpartition('.')[2]}={value}" for key, value in changes.items() if key != "adapt.method"]
+        named = {**changes, **changes.get("adapt.options", {})}
+        shown = [f"{k.rpartition('.')[2]}={v}" for k, v in named.items() if k not in ("adapt.method", "adapt.options")]
         runs.append(Run(" ".join([config.adapt.method, *shown]), config, data.absolute()))
     return runs
 
@@ -73,6 +74,7 @@ def expand(data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Ma
 def play(run: Run, frozen: bytes | None, threads: int | None) -> tuple[Result, bytes]:
     """What a worker does. Only the data and the model need to be on its own disk."""
     run.config.model.threads = run.config.model.threads or threads
+    runtime.release_memory()  # of the run before
     model = open_model(run.config)
     known: FrozenAnswers = {int(part): array("i", tops) for part, tops in (load(frozen) if frozen else {}).items()}
     replay = Replay(model, run.config, open_stream(run.data, model, run.config), known)
@@ -116,13 +118,13 @@ def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = No
 @contextmanager
 def _executor(jobs: int, cluster: str | None) -> Iterator[Executor]:
     if cluster is None:
-        pool = ProcessPoolExecutor(jobs, get_context("spawn"))
-        try:
-            yield pool
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-            for worker in active_children():  # an interrupt shouldn't wait for the runs in hand
-                worker.terminate()
+        with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+            try:
+                yield pool
+            except BaseException:
+                for worker in active_children():  # an interrupt shouldn't wait for the runs in hand
+                    worker.terminate()
+                raise
         return
     try:
         from distributed import Client

@@ -114,3 +114,11 @@ def test_a_sweep_on_a_dask_cluster(data, toy, tmp_path):
 def test_each_papers_config_is_a_valid_sweep(data, file):
     runs = expand(data, file, {}, {})
     assert runs[0].name == "source" and len({run.result_name for run in runs}) == len(runs) > 1
+
+
+def test_peak_memory_is_each_runs_own(toy, tmp_path):
+    data = write_images(tmp_path / "data" / "closed", pictures(4)).parent
+    flags = ["--model", toy, "--method", "i-contrastive", "--vary", "adapt.options.queue=2000000,64"]
+    cli("sweep", data, "--out", tmp_path / "out", *flags)
+    large, small = (json.loads(line) for line in (tmp_path / "out" / "results.jsonl").read_text().splitlines())
+    assert small["peak_memory_mb"] < large["peak_memory_mb"] - 200
