@@ -17,6 +17,7 @@ from ottad.model.backbone import Backbone
 class Remedy(NamedTuple):
     filter: Callable[[Tensor], Tensor]
     symptoms: tuple[str, ...]
+    proof: float = 1.0  # times the usual gain that it must show
 
 
 REMEDIES = {
@@ -25,7 +26,7 @@ REMEDIES = {
     "denoise": Remedy(filters.denoise, ("noisy",)),
     "despeckle": Remedy(filters.despeckle, ("noisy", "gritty")),
     "smooth": Remedy(filters.smooth, ("blocky", "gritty")),
-    "sharpen": Remedy(filters.sharpen, ("soft",)),
+    "sharpen": Remedy(filters.sharpen, ("soft",), proof=2.0),  # it also makes wrong answers surer on streaked frames
 }
 _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
 _LEAST_FRAMES, _ENOUGH_FRAMES, _MOST_AT_ONCE = 8, 40, 12
@@ -134,7 +135,8 @@ class Trial(Stateful):
         for name in self._proposed():
             level = max((self.levels[column] for column in self._columns(name)), default=0)
             mean, error = self.records[name].gain, self.records[name].error
-            margins[name] = mean - self.least_gain + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
+            least = REMEDIES[name].proof * self.least_gain
+            margins[name] = mean - least + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
         return margins
 
     def undecided(self) -> list[str]:

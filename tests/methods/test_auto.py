@@ -53,6 +53,11 @@ def test_a_start_in_fog_with_no_calibration(vit, fog):
     assert gain(vit, play(engine, frames), frames, fog[1][:128]) > 15 and engine.activity()[0] == "correcting"
 
 
+def test_streaked_frames_are_not_sharpened(vit, photos):
+    said = play(Engine(vit, configured(budget__compute_ratio=2)), photos.shuffled(48, "zoom_blur", seed=3)[0])
+    assert "sharpen" not in said[-1].corrections
+
+
 def test_clean_frames_get_the_frozen_models_answers_for_almost_nothing(vit, calibration, clear):
     engine = Engine(vit, configured(adapt__calibration=calibration))
     assert np.array_equal(tops(play(engine, clear[0])), frozen_tops(vit, clear[0]))
