@@ -129,6 +129,7 @@ CHECKS = {check.__name__: check for check in (alone, orders, conditions, three_c
 @click.argument("checks", nargs=-1, type=click.Choice(list(CHECKS)))
 @click.option("--seed", default=0)
 def main(folder: Path, good: Path, checks: list[str], seed: int) -> None:
+    torch.manual_seed(seed)
     base, photos = open_model(configured(model__name=VIT)), Photos(folder)
     click.echo("| Stream | Frozen | Gain, calibrated | Gain, uncalibrated |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
