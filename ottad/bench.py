@@ -26,6 +26,8 @@ Step = Callable[[Sequence[Pixels]], object]
 
 
 def engine_step(engine: Engine) -> Step:
+    engine.reuse = False  # like its rivals, it computes every frame
+
     def step(frames: Sequence[Pixels]) -> None:
         engine.predict(engine.model.to_images(frames), ["ok"] * len(frames))
         engine.update()

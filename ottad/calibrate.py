@@ -9,20 +9,25 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ottad.adapt import symptoms
-from ottad.adapt.calibration import FLOOR_QUANTILE, Calibration
-from ottad.adapt.conditions import Novelty
-from ottad.adapt.site import variety
+from ottad.auto import look, restyle, symptoms
+from ottad.auto.bank import LEAST_PER_CLASS, Bank
+from ottad.auto.calibration import FLOOR_QUANTILE, Calibration
+from ottad.auto.conditions import Novelty
+from ottad.auto.corrections import names_conditions
+from ottad.auto.rehearsal import Rehearsal, finish
+from ottad.auto.site import variety
 from ottad.config.schema import SourceConfig
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone
+from ottad.model.backbone import Backbone, Weights
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck
 from ottad.stream.video import VideoProcess
-from ottad.types import Pixels
+from ottad.types import FEW_CLASSES, Pixels
 
 MOST_FRAMES = 1024
+KEPT_FRAMES = 384
+_STEPS = 160
 _BATCH = 16
 log = logging.getLogger(__name__)
 
@@ -34,20 +39,54 @@ def calibrate(model: Backbone, place: Path, source: SourceConfig | None = None) 
     novelty, columns = Novelty(), []
     for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", disable=None):
         x = model.to_images(frames[start : start + _BATCH])
-        seen = model(x, taps=True)
-        columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), seen.taps, seen.logits))
-    new, measured, taps, logits = map(torch.cat, zip(*columns, strict=True))
-    taps, logits = taps[new], logits[new]
+        seen = model(x, stage_features=True)
+        columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), look.measure(x), *seen))
+    new, measured, looks, logits, features, stage_features = map(torch.cat, zip(*columns, strict=True))
+    bank = None
+    if model.classes <= FEW_CLASSES and not names_conditions(model):
+        pixels = [torch.tensor(frame).permute(2, 0, 1) for frame in frames]
+        bank = Bank.choose(pixels, logits.cpu(), features.cpu(), looks, KEPT_FRAMES)
+    rehearsed = _rehearse(model, bank) if bank else None
+    stage_features, logits = stage_features[new], logits[new]
     return Calibration(
         scenes=new.sum(),
         variety=torch.tensor(variety(logits[torch.randperm(len(logits), generator=torch.Generator())])),
         confidence=logits.softmax(1).amax(1).mean(),
         symptoms=measured.mean(0),
-        tap_mean=taps.mean(0),
-        tap_std=taps.std(0, correction=0),
+        tap_mean=stage_features.mean(0),
+        tap_std=stage_features.std(0, correction=0),
         logit_mean=logits.mean(0),
         logit_floor=logits.quantile(FLOOR_QUANTILE, dim=0),
+        normal=look.Normal.of(looks),
+        bank=bank if rehearsed else None,
+        rehearsed=rehearsed,
     )
+
+
+def describe(calibration: Calibration, model: Backbone) -> str:
+    """What the user should know about the file."""
+    if bank := calibration.bank:
+        said = f"It holds {len(bank.pixels)} of your pictures, so only you can read it. Keep it private."
+        missing = [names[0] for names, covered in zip(model.aliases, bank.covered, strict=True) if not covered]
+        more = f"\nToo few frames show {', '.join(missing)}. With them, `auto` could correct more answers."
+        return said + more * bool(missing)
+    if calibration.broad:
+        return "It holds statistics alone, and no pictures."
+    if model.classes <= FEW_CLASSES and not names_conditions(model):
+        return (
+            f"No rehearsal passed its exam: that takes at least {LEAST_PER_CLASS} clear frames each of two classes. "
+            "`auto` takes from it only what is normal here, and won't train on it."
+        )
+    return "With so few scenes or classes, `auto` takes from it only what is normal here, and won't train on it."
+
+
+def _rehearse(model: Backbone, bank: Bank) -> Weights | None:
+    """Weights for any condition, if they pass their exam."""
+    rehearsal = Rehearsal(model, bank, np.random.default_rng(0), sittings=3)
+    with tqdm(total=_STEPS, desc="rehearsing", unit="step", disable=None) as bar:
+        weights = finish(rehearsal.train(restyle.at_random, _STEPS), lambda _: bar.update())
+    frozen = finish(rehearsal.examine(None, restyle.at_random))
+    return None if finish(rehearsal.prove(weights, restyle.at_random, frozen)) is None else weights
 
 
 def _sample(place: Path, cutter: Cutter) -> list[Pixels]:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -12,10 +12,15 @@ from ottad import methods
 from ottad.adapt.adapter import Adapter, Output, Steps
 from ottad.adapt.allowance import Allowance
 from ottad.adapt.state import Tree, tensors
+from ottad.answers import Answers, Note
+from ottad.auto.calibration import load_calibration
+from ottad.auto.look import Normal
 from ottad.config.schema import Config
+from ottad.errors import UsageError
 from ottad.model import runtime
 from ottad.model.backbone import Backbone
 from ottad.types import FrameHealth
+from ottad.view import View
 from ottad.watchdog.detectors import SETTLING_PROBES, Probe
 from ottad.watchdog.policy import Watchdog
 
@@ -34,14 +39,11 @@ def open_model(config: Config) -> Backbone:
     return model
 
 
-@dataclass
-class Answers:
-    logits: Tensor  # (B, classes) on the CPU, always finite
-    health: list[str]
-    versions: list[int]
-    corrections: list[str | None]
-    last_seen: Tensor  # the batch's last frame, as the network saw it
-    rollback: str | None = None
+def _normal_looks(model: Backbone, config: Config) -> Normal | None:
+    """Only `auto` needs a calibration, so only it complains of one that doesn't fit."""
+    with suppress(UsageError):
+        return load_calibration(config.adapt.calibration, model).normal if config.adapt.calibration else None
+    return None
 
 
 class Engine:
@@ -56,8 +58,11 @@ class Engine:
         self.allowance = Allowance(model)
         self.watchdog = Watchdog(config.watchdog, model.classes)
         self.ration(config.budget.compute_ratio)
+        self.reuse = config.budget.reuse
         self.updates = self.rollbacks = 0
         self.trusted: Tree | None = None
+        self._views: dict[str, View] = {}
+        self._normal = _normal_looks(model, config)
         self._start_afresh()
 
     def ration(self, compute_ratio: float) -> None:
@@ -69,9 +74,19 @@ class Engine:
         self.adapter: Adapter = self._method(self.model, self._config.adapt, self.allowance)
         self._pending: Steps | None = None
         self._counted_updates = 0
-        self._previous: dict[str, tuple[Tensor, int, str | None]] = {}
+        self._spare_frames = 0
         self._candidate: Tree | None = None
         self._vouched = 0.0
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
+        for view in self._views.values():
+            view.forget_answers()
+
+    def _view(self, source: str) -> View:
+        if source not in self._views:
+            self._views[source] = View(self.model.classes, self._normal)
+        return self._views[source]
 
     def restore(self, state: Tree | None) -> None:
         """Go to a saved state, or with None to the source weights."""
@@ -86,6 +101,7 @@ class Engine:
         """Start again with no trace, as a benchmark does between domains."""
         self.restore(None)
         self.watchdog.forget()
+        self._views.clear()
 
     def rollback(self, *, strike: bool = False) -> None:
         """The adapter is built anew, so no optimiser, teacher or memory can survive."""
@@ -102,32 +118,41 @@ class Engine:
         source: str = "",
         ceiling_flops: float = math.inf,
     ) -> Answers:
-        """Only healthy frames reach the method. A hung camera keeps its last answer, and the rest get the source's."""
-        count = len(images)
+        """Only healthy frames that have changed reach the method.
+
+        A still view or a hung camera keeps its last answer, and the rest get the source's.
+        """
+        count, view = len(images), self._view(source)
         self.allowance.open(count, ceiling_flops)
         self._pending = None
-        answers = Answers(
-            torch.full((count, self.model.classes), math.nan), [*health], [0] * count, [None] * count, images[-1]
-        )
+        answers = Answers(torch.full((count, self.model.classes), math.nan), [*map(Note, health)], images[-1])
         holding = self.watchdog.holding
-        healthy = [] if holding else [row for row, flag in enumerate(health) if flag == "ok"]
-        if healthy:
-            self._adapt(images, healthy, learn, answers)
-        if not (holding or answers.rollback):
-            self._repeat_frozen_frames(answers, source)
+        healthy = [flag == "ok" and not holding for flag in health]
+        reusing = self.reuse and self._method.reuses
+        still = view.stillness.unchanged(images, healthy) if reusing else [False] * count
+        repeats = [row for row in range(count) if still[row] or (health[row] == "frozen" and not holding)]
+        if rows := [row for row in range(count) if healthy[row] and not still[row]]:
+            self._adapt(images, rows, count - len(rows) - sum(still), learn, answers)
+        if not answers.rollback:
+            view.repeat(answers, repeats)
         self._fill_from_source(images, answers)
-        self._previous[source] = answers.logits[-1], answers.versions[-1], answers.corrections[-1]
-        answers.health = [self.watchdog.state if flag == "ok" else flag for flag in answers.health]
+        view.conclude(answers, images)
+        state = self.watchdog.state
+        answers.notes = [note._replace(health=state) if note.health == "ok" else note for note in answers.notes]
         self.watchdog.served(0 if answers.rollback else count)
+        self._spare_frames = count if learn and not (holding or answers.rollback) else 0
         self._book()
         return answers
 
     def update(self) -> None:
-        """Let the method finish the step that `predict` began."""
+        """Let the method finish the step that `predict` began, and use what is left of the budget."""
         pending, self._pending = self._pending, None
         if pending is not None:
             next(pending, None)
-            self._book()
+        frames, self._spare_frames = self._spare_frames, 0
+        if frames:
+            self.adapter.practise(frames)
+        self._book()
 
     def activity(self) -> tuple[str, str]:
         if self.watchdog.holding:
@@ -139,12 +164,14 @@ class Engine:
         self._count_updates()
 
     def _count_updates(self) -> None:
+        if self._method.reuses and self.adapter.updates != self._counted_updates:
+            self._forget_answers()
         self.updates += self.adapter.updates - self._counted_updates
         self._counted_updates = self.adapter.updates
 
-    def _adapt(self, images: Tensor, rows: list[int], learn: bool, answers: Answers) -> None:
+    def _adapt(self, images: Tensor, rows: list[int], unhealthy: int, learn: bool, answers: Answers) -> None:
         x = images if len(rows) == len(images) else images[rows]
-        self.allowance.reserved = len(images) - len(rows)
+        self.allowance.reserved = unhealthy
         steps = self.adapter.step(x, learn)
         output = next(steps)
         logits = output.logits.detach().cpu()
@@ -158,9 +185,13 @@ class Engine:
         self._pending = steps if learn else None
         answers.logits[rows] = logits
         for place, row in enumerate(rows):
-            answers.versions[row] = 0 if output.frozen else self.adapter.updates
-            answers.corrections[row] = output.corrections[place] if output.corrections else None
-        if rows[-1] == len(images) - 1:
+            answers.notes[row] = Note(
+                "ok",
+                version=output.versions[place] if output.versions else 0 if output.frozen else self.adapter.updates,
+                correction=output.corrections[place] if output.corrections else None,
+                proved=output.proved[place] if output.proved else None,
+            )
+        if answers.notes[-1].health == "ok":
             answers.last_seen = seen[-1]
 
     def _judge(self, output: Output, logits: Tensor, seen: Tensor) -> str | None:
@@ -175,8 +206,7 @@ class Engine:
         due = self.watchdog.probes_due(len(seen))
         while due := int(max(0, min(due, len(unprobed), self.allowance.passes()))):
             rows, unprobed = unprobed[:due], unprobed[due:]
-            scores, frozen = self.model(seen[rows], rough=True).logits.softmax(1).max(1)
-            probes = map(Probe, logits[rows].argmax(1).tolist(), frozen.tolist(), scores.tolist())
+            probes = self.adapter.known_answers(due) if output.proved else self._probes(seen[rows], logits[rows])
             if reason := self.watchdog.observe(probes):
                 return reason
             self._vouch(due)
@@ -184,6 +214,10 @@ class Engine:
             due = self.watchdog.probes_due(len(seen)) if calm and self.watchdog.state == "suspect" else 0
             calm = False
         return None
+
+    def _probes(self, seen: Tensor, logits: Tensor) -> list[Probe]:
+        scores, frozen = self.model(seen, low_precision=True).logits.softmax(1).max(1)
+        return list(map(Probe, logits.argmax(1).tolist(), frozen.tolist(), scores.tolist()))
 
     def _vouch(self, probes: float) -> None:
         if not self._keep_trusted:
@@ -196,21 +230,11 @@ class Engine:
                 self.trusted = self._candidate
             self._candidate, self._vouched = self.adapter.state_dict(), 0
 
-    def _repeat_frozen_frames(self, answers: Answers, source: str) -> None:
-        for row, flag in enumerate(answers.health):
-            if flag == "frozen" and (row or source in self._previous):
-                above = answers.logits[row - 1], answers.versions[row - 1], answers.corrections[row - 1]
-                answers.logits[row], answers.versions[row], answers.corrections[row] = (
-                    above if row else self._previous[source]
-                )
-
     def _fill_from_source(self, images: Tensor, answers: Answers) -> None:
         if not (rows := (~answers.logits.isfinite().all(1)).nonzero()[:, 0].tolist()):
             return
         logits = self.model(images[rows]).logits.cpu()
         for row, values in zip(rows, logits, strict=True):
-            answers.versions[row], answers.corrections[row] = 0, None
-            if values.isfinite().all():
-                answers.logits[row] = values
-            else:
-                answers.logits[row], answers.health[row] = 0, "invalid"
+            valid = bool(values.isfinite().all())
+            answers.logits[row] = values if valid else 0
+            answers.notes[row] = Note(answers.notes[row].health if valid else "invalid")

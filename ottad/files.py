@@ -4,10 +4,13 @@ import os
 from pathlib import Path
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash or a power cut, `path` holds the old bytes or the new ones."""
+def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
+    """After a crash or a power cut, `path` holds the old bytes or the new ones. `private`: for its owner alone."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        if private:
+            partial.unlink(missing_ok=True)  # one left by a crash would keep its mode
+            partial.touch(0o600, exist_ok=False)
         with partial.open("wb") as file:
             file.write(data)
             file.flush()

@@ -9,7 +9,11 @@ from numpy.typing import NDArray
 Pixels = NDArray[np.uint8]
 """One image: (height, width, 3), RGB."""
 
+FEW_CLASSES = 32
+"""A model with no more is taken to be fitted to its site."""
+
 FrameHealth = Literal["ok", "black", "frozen", "noise", "invalid"]
+Light = Literal["good", "dark", "flat or noisy"]
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Adaptive:
         with torch.inference_mode(False):
             self.engine = Engine(Backbone(copy.deepcopy(model), config.model), config)
         self.health: list[str] = []
+        self.reliable: list[bool] = []
         self._cut, self._check = Cutter(self.engine.model.input), HealthCheck()
 
     @property
@@ -66,7 +67,8 @@ class Adaptive:
             images, health = model.to_images(frames), [self._check(frame) for frame in frames]
         answers = self.engine.predict(images, health)
         self.engine.update()
-        self.health = answers.health
+        self.health = [note.health for note in answers.notes]
+        self.reliable = [note.doubt is None for note in answers.notes]
         return answers.logits.to(model.device, copy=True)
 
     def _from_tensor(self, batch: Tensor) -> tuple[Tensor, list[FrameHealth]]:

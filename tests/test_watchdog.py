@@ -85,7 +85,7 @@ def test_flagged_frames_are_answered_but_never_learned_from():
     second.predict(x[[0, 3]], ["ok", "ok"])
     first.update(), second.update()
     assert first.adapter.student.distance() == second.adapter.student.distance() > 0
-    assert answers.health == ["ok", "frozen", "black", "ok", "noise"]
+    assert [note.health for note in answers.notes] == ["ok", "frozen", "black", "ok", "noise"]
     assert torch.equal(answers.logits[1], answers.logits[0])
     assert torch.allclose(answers.logits[[2, 4]], model(x[[2, 4]]).logits)
 

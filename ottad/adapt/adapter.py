@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ottad.adapt.allowance import Allowance
 from ottad.adapt.optim import Descent
-from ottad.adapt.state import Stateful
+from ottad.adapt.state import Stateful, Tree
 from ottad.adapt.weights import Student, WeightSet
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
 from ottad.model import norms
 from ottad.model.backbone import Backbone
+from ottad.watchdog.detectors import Probe
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Output:
     images: Tensor | None = None  # what the network saw, if the method changed the input
     corrections: Sequence[str | None] = ()  # and the name of each frame's change
     frozen: bool = False  # the source network's own answers, so the watchdog has nothing to check
+    versions: Sequence[int] = ()  # if its frames were answered by different weights
+    proved: Sequence[bool | None] = ()  # whether those passed on held-back frames, which the watchdog then checks
 
 
 Steps = Generator[Output, None, None]
@@ -50,6 +53,7 @@ class Adapter(Stateful):
 
     paper = ""
     rationed: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
+    reuses: ClassVar[bool] = False  # whether `budget.reuse` applies: a published method sees every frame
     refines: tuple[str, ...] = ()  # names of what it does to the network's output
     trains: norms.Trainable = "norm"
     optimizer = "sgd"
@@ -84,6 +88,11 @@ class Adapter(Stateful):
         schema = create_model("Options", __base__=Section, **fields)
         return validate(schema, config.options, under="adapt.options").model_dump(exclude_unset=True)
 
+    def load_state_dict(self, saved: Tree, device: torch.device) -> None:
+        """Options come from today's settings, never from a state."""
+        settings = {*self.options(), "trains"}
+        super().load_state_dict({name: value for name, value in saved.items() if name not in settings}, device)
+
     def new_descent(self, parameters: list[Tensor]) -> Descent:
         lr, lr_batch = (self.config.lr, None) if self.config.lr else (self.lr, self.lr_batch)
         asked = self.config.optimizer or self.optimizer
@@ -100,6 +109,13 @@ class Adapter(Stateful):
         watchdog agrees. Without `learn`, no weights may change.
         """
         raise NotImplementedError
+
+    def practise(self, frames: int) -> None:
+        """Work that needs no new frame, between batches of `frames`."""
+
+    def known_answers(self, count: int) -> list[Probe]:
+        """For a method whose output is `proved`: its answers to frames whose right answer is known."""
+        return []
 
     def cost(self, n: int) -> Cost:
         return Cost(n, backward=0 if self.trains == "none" else n)

@@ -9,13 +9,21 @@ from torch import Generator, Tensor
 from torch.nn import functional
 from torchvision.transforms.v2 import functional as image
 
-from ottad.adapt.filters import blur
-
 Edit = Callable[[Tensor], Tensor]
 
 
 def _uniform(random: Generator, low: float = 0.0, high: float = 1.0) -> float:
     return low + (high - low) * float(torch.rand((), generator=random))
+
+
+def blur(x: Tensor, sigma: float, radius: int | None = None) -> Tensor:
+    """A separable Gaussian, with the edges repeated."""
+    radius, channels = radius or math.ceil(2.5 * sigma), len(x) * x.shape[1]
+    bell = (-0.5 * (torch.arange(-radius, radius + 1, device=x.device) / sigma) ** 2).softmax(0)
+    planes = functional.pad(x.reshape(1, channels, *x.shape[2:]), (radius,) * 4, "replicate")
+    for kernel in (bell.view(-1, 1), bell.view(1, -1)):
+        planes = functional.conv2d(planes, kernel.repeat(channels, 1, 1, 1), groups=channels)
+    return planes.reshape(x.shape)
 
 
 def _in_random_order(x: Tensor, edits: list[Edit], random: Generator) -> Tensor:
@@ -33,14 +41,14 @@ def _colour(random: Generator, brightness: float, contrast: float, saturation: f
     ]
 
 
-def _warp(x: Tensor, matrices: Tensor, padding: str) -> Tensor:
+def warp(x: Tensor, matrices: Tensor, padding: str) -> Tensor:
     """Resample through one affine map, (2, 3), or one for each frame. Padding and cropping cost nothing extra."""
     matrices = matrices.view(-1, 2, 3).to(x.device)
     grid = functional.affine_grid(matrices, [len(matrices), *x.shape[1:]], align_corners=False)
     return functional.grid_sample(x, grid.expand(len(x), -1, -1, -1), padding_mode=padding, align_corners=False)
 
 
-def _turn(degrees: float, zoom: float = 1.0, right: float = 0.0, down: float = 0.0) -> Tensor:
+def turn(degrees: float, zoom: float = 1.0, right: float = 0.0, down: float = 0.0) -> Tensor:
     cos, sin = math.cos(math.radians(degrees)) / zoom, math.sin(math.radians(degrees)) / zoom
     return torch.tensor([[cos, -sin, right], [sin, cos, down]])
 
@@ -56,7 +64,7 @@ def strong(x: Tensor, random: Generator, *, soft: bool = False) -> Tensor:
     x = _in_random_order(x, edits, random)
     # A sixteenth of the padded image, twice the side, is a quarter in coordinates that run from -1 to 1.
     draws = [_uniform(random, *span) for span in ((-15, 15), (0.9, 1.1), (-0.25, 0.25), (-0.25, 0.25))]
-    x = flip(_warp(x, _turn(*draws), "reflection" if soft else "border"), random)
+    x = flip(warp(x, turn(*draws), "reflection" if soft else "border"), random)
     if not soft:
         noise = torch.randn(x.shape[1:], generator=random).to(x.device)
         x = blur(x, _uniform(random, 0.001, 0.5), radius=2).add_(noise, alpha=0.005)
@@ -81,7 +89,7 @@ def _resized_crops(x: Tensor, random: Generator, least_area: float) -> Tensor:
     area, ratio = least_area + (1 - least_area) * area, (4 / 3) ** (2 * ratio - 1)
     width, height, zero = (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1), torch.zeros(len(x))
     across = [width * torch.where(mirror < 0.5, -1, 1), zero, (1 - width) * (2 * right - 1)]
-    return _warp(x, torch.stack([*across, zero, height, (1 - height) * (2 * down - 1)], 1), "border")
+    return warp(x, torch.stack([*across, zero, height, (1 - height) * (2 * down - 1)], 1), "border")
 
 
 def _augmix_edits(random: Generator) -> list[Edit]:
@@ -94,7 +102,7 @@ def _augmix_edits(random: Generator) -> list[Edit]:
         image.equalize,
         partial(image.posterize, bits=4),
         partial(image.solarize, threshold=1 - abs(level)),
-        *(partial(_warp, matrices=m, padding="zeros") for m in (_turn(30 * level), *map(torch.tensor, maps))),
+        *(partial(warp, matrices=m, padding="zeros") for m in (turn(30 * level), *map(torch.tensor, maps))),
     ]
 
 

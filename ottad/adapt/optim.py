@@ -16,6 +16,7 @@ _KINDS: dict[str, tuple[Any, dict[str, Any]]] = {
     "plain-sgd": (torch.optim.SGD, {}),
     "adam": (torch.optim.Adam, {}),
     "quick-adam": (torch.optim.Adam, {"betas": (0.5, 0.99)}),
+    "rehearsal-adam": (torch.optim.Adam, {"betas": (0.8, 0.95)}),
 }
 
 

@@ -2,11 +2,9 @@
 
 from ottad.bus.messages import Change, Class, Prediction
 
-_BLIND = ("black", "noise", "invalid")
-
 
 class ChangeDetector:
-    """For one source. Frames that show nothing neither make a change nor interrupt one."""
+    """For one source. Unreliable answers neither make a change nor interrupt one."""
 
     def __init__(self, frames: int) -> None:
         self._frames = frames
@@ -15,7 +13,7 @@ class ChangeDetector:
         self._streak = 0
 
     def observe(self, prediction: Prediction) -> Change | None:
-        if prediction.health in _BLIND:
+        if not prediction.reliable:
             return None
         top = prediction.top[0]
         if self._first is None or self._first.top[0].index != top.index:

@@ -38,6 +38,8 @@ class Prediction(Message):
     model_version: int = Field(description="0 for the source weights, or else updates since the last rollback.")
     health: str
     correction: str | None = Field(default=None, description="The filter that `auto` applied to this frame.")
+    reliable: bool = Field(default=True, description="False when the answer shouldn't be acted on.")
+    reused: bool = Field(default=False, description="The view hasn't changed, so this is the answer before it.")
 
     @property
     def topic(self) -> str:
@@ -80,6 +82,7 @@ class SourceStatus(Record):
     watchdog: str
     activity: str = Field(description="idle, correcting, learning or held back.")
     why: str
+    unreliable: str | None = Field(default=None, description="Why, during a spell of unreliable answers.")
     updates: int
     rollbacks: int
 

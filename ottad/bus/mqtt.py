@@ -13,6 +13,8 @@ from ottad.config import uris
 from ottad.config.schema import MqttConfig
 from ottad.errors import UsageError
 
+# Home Assistant shows a null label as unknown.
+_UNKNOWN = dict.fromkeys(("index", "label", "score", "frame", "captured_at"))
 log = logging.getLogger(__name__)
 
 
@@ -35,6 +37,8 @@ class MqttOutput:
         self._availability = f"{config.prefix}/availability"
         self._retained = {self._availability: "online"}
         self._sources: set[str] = set()
+        self._states: dict[str, dict[str, Any]] = {}
+        self._unreliable: dict[str, bool] = {}
         self._complained = False
         self._client = client = Client(CallbackAPIVersion.VERSION2)
         client.username_pw_set(config.username, password)
@@ -52,10 +56,15 @@ class MqttOutput:
     def send(self, message: Message) -> None:
         prefix = self._config.prefix
         if isinstance(message, Change):
-            state = message.current.model_dump() | {"frame": message.frame, "captured_at": message.captured_at}
-            self._retain(f"{prefix}/{message.source}/state", json.dumps(state))
-        elif isinstance(message, Event) and self._client.is_connected():
-            self._client.publish(f"{prefix}/event/{message.kind}", message.model_dump_json(), qos=1)
+            when = {"frame": message.frame, "captured_at": message.captured_at}
+            self._states[message.source] = message.current.model_dump() | when
+            self._retain_state(message.source)
+        elif isinstance(message, Event):
+            if message.source and message.kind in ("unreliable", "reliable"):
+                self._unreliable[message.source] = message.kind == "unreliable"
+                self._retain_state(message.source)
+            if self._client.is_connected():
+                self._client.publish(f"{prefix}/event/{message.kind}", message.model_dump_json(), qos=1)
         elif isinstance(message, Status):
             for name in self._sources - message.sources.keys():
                 self._retain(self._discovery_topic(name), "")
@@ -63,6 +72,10 @@ class MqttOutput:
             for name, source in message.sources.items():
                 self._retain(self._discovery_topic(name), self._discovery(name))
                 self._retain(f"{prefix}/{name}/availability", "online" if source.state == "running" else "offline")
+
+    def _retain_state(self, source: str) -> None:
+        state = _UNKNOWN if self._unreliable.get(source) else self._states.get(source, _UNKNOWN)
+        self._retain(f"{self._config.prefix}/{source}/state", json.dumps(state))
 
     def _discovery_topic(self, source: str) -> str:
         return f"{self._config.discovery_prefix}/sensor/{_identifier(self._config.prefix)}/{_identifier(source)}/config"

@@ -92,6 +92,7 @@ def status(settings: Settings, as_json: bool) -> None:
         lines += [
             f"{name}: {source['state']}, {source['frames_per_s']} frames/s, {source['published']} published{drops}",
             f"  {source['activity']}: {source['why']}",
+            *([f"  unreliable: {source['unreliable']}"] if source.get("unreliable") else []),
             f"  watchdog {source['watchdog']}, {source['updates']} updates, {source['rollbacks']} rollbacks",
         ]
     for name, use in state["budget"].items():

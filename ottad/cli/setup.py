@@ -40,18 +40,15 @@ def calibrate(settings: Settings, place: Path, out: Path, source: str | None) ->
     sources = {each.name: each for each in config.sources}
     if source and source not in sources:
         raise UsageError(f"the config has no source `{source}`{suggest(source, sources)}")
-    from ottad.calibrate import calibrate
+    from ottad.calibrate import calibrate, describe
     from ottad.engine import open_model
     from ottad.files import write_atomically
 
     model = open_model(config)
     calibration = calibrate(model, place, sources.get(source or ""))
-    write_atomically(out, calibration.to_bytes(model))
+    write_atomically(out, calibration.to_bytes(model), private=True)
     click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set `adapt.calibration` to it")
-    if not calibration.broad:
-        click.echo(
-            "With so few scenes or classes, `auto` takes from it only what is normal here, and won't train on it."
-        )
+    click.echo(describe(calibration, model))
 
 
 @click.command()

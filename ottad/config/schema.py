@@ -137,6 +137,7 @@ class BudgetConfig(Section):
     max_batch: Count = key(16, "A batch closes at this many frames.", le=1024)
     max_wait_ms: NonNegative = key(50.0, "Or when its first frame has waited this long.", le=60_000)
     compute_ratio: Annotated[float, Number] = key(1.3, "`auto` only: all FLOPs over those of plain inference.", ge=1)
+    reuse: bool = key(True, "`auto` and `source`: a view that hasn't changed keeps its answer.")
     gflops_per_s: Positive | None = key(None, "Over any 10 s. A multiply-add counts as two.")
     memory_mb: Positive | None = key(None, "For the process tree and the GPU together, in millions of bytes.")
     latency_ms: Positive | None = key(None, "From capture to publication, for live sources.")

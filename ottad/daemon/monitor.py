@@ -110,6 +110,7 @@ class Monitor(threading.Thread):
             watchdog=engine.watchdog.state,
             activity=activity,
             why=why,
+            unreliable=spell.reason if (spell := service.outputs.spells.get(name)) else None,
             updates=engine.updates,
             rollbacks=engine.rollbacks,
         )

@@ -12,16 +12,17 @@ from ottad.bus.changes import ChangeDetector
 from ottad.bus.messages import Class, Event, Message, Prediction
 from ottad.bus.mqtt import MqttOutput
 from ottad.bus.publisher import Publisher
+from ottad.bus.spells import Spell
 from ottad.config.schema import Config
 from ottad.types import Frame, Pixels
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ottad.engine import Answers
+    from ottad.answers import Answers
 
 _QUIET_S = 60.0
-_ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed")
+_ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed", "reliable")
 log = logging.getLogger(__name__)
 
 
@@ -40,6 +41,7 @@ class Outputs:
         self.latest: dict[str, Latest] = {}
         self.events: deque[Event] = deque(maxlen=30)
         self.latencies_ms: deque[float] = deque(maxlen=256)
+        self.spells: dict[str, Spell] = {}
         self._config = config.publish
         self._mqtt = config.mqtt and MqttOutput(config.mqtt, stack)
         self._changes: dict[str, ChangeDetector] = {}
@@ -54,8 +56,9 @@ class Outputs:
         top = answers.logits.softmax(1).topk(min(self._config.top_k, len(names)))
         source = frames[0].source
         changes = self._changes.setdefault(source, ChangeDetector(self._config.change_frames))
+        spell = self.spells.setdefault(source, Spell())
         for row, (scores, indexes) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
-            frame, health = frames[row], answers.health[row]
+            frame, note = frames[row], answers.notes[row]
             classes = [
                 Class(index=i, label=names[i][0], score=round(s, 6)) for i, s in zip(indexes, scores, strict=True)
             ]
@@ -64,15 +67,20 @@ class Outputs:
                 frame=frame.index,
                 captured_at=frame.captured_at,
                 latency_ms=round((time.monotonic() - frame.arrived) * 1000, 2),
-                top=[] if health == "invalid" else classes,
-                model_version=answers.versions[row],
-                health=health,
-                correction=answers.corrections[row],
+                top=[] if note.health == "invalid" else classes,
+                model_version=note.version,
+                health=note.health,
+                correction=note.correction,
+                reliable=note.doubt is None,
+                reused=note.reused,
             )
             self.publisher.send(prediction)
             self.latencies_ms.append(prediction.latency_ms)
             if change := changes.observe(prediction):
                 self.send(change)
+            if spell.observe(note.doubt):
+                kind = "unreliable" if spell.reason else "reliable"
+                self.event(kind, spell.reason or "answers can be acted on again", source)
         self.latest[source] = Latest(frames[-1].pixels, answers.last_seen, prediction)
 
     def event(self, kind: str, reason: str, source: str | None = None) -> None:

@@ -40,14 +40,14 @@ class Planner:
         self._learns = adapter.cost(1).backward > 0
         adapter.flops(1, learn=True)  # counted now, before memory is measured
 
-        def run(frames: int, grad: bool = False, rough: bool = False) -> torch.Tensor:
+        def run(frames: int, grad: bool = False, low_precision: bool = False) -> torch.Tensor:
             x = torch.full((frames, 3, model.input.height, model.input.width), 0.5, device=model.device)
-            return adapter.student(x, adapter.statistics, grad=grad, rough=rough).logits
+            return adapter.student(x, adapter.statistics, grad=grad, low_precision=low_precision).logits
 
         self._pixels = 3 * model.input.height * model.input.width
         self._frame_bytes = footprint.widest_bytes(run) + _IMAGE_COPIES * 4 * self._pixels
         self._graph_bytes = footprint.graph_bytes(lambda n: run(n, True, adapter.rationed)) if self._learns else 0
-        run(1, rough=True)  # each precision and direction packs the weights once
+        run(1, low_precision=True)  # each precision and direction packs the weights once
         if self._learns:
             adapter.descent.gradients(run(1, True, adapter.rationed).sum())
         self._seconds_per_flop = min(self._time(run) for _ in range(3))

@@ -107,6 +107,7 @@ class Service:
         for name in readers:
             self.lanes.open(name)
             self.lanes.of(name).ration(config.budget.compute_ratio)
+            self.lanes.of(name).reuse = config.budget.reuse
         with self.inbox.lock:
             scheduler = self.inbox.scheduler
             scheduler.replan(config.budget, self.fit.plan)

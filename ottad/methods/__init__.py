@@ -3,11 +3,12 @@
 from importlib.metadata import entry_points
 
 from ottad.adapt.adapter import Adapter
+from ottad.auto.method import Auto
 from ottad.errors import UsageError, suggest
-from ottad.methods import adacontrast, auto, baselines, conjugate, cotta, deyo, eta, memo, prototypes, roid, rotta, sar
+from ottad.methods import adacontrast, baselines, conjugate, cotta, deyo, eta, memo, prototypes, roid, rotta, sar
 
 BUILT_IN: dict[str, type[Adapter]] = {
-    "auto": auto.Auto,
+    "auto": Auto,
     "source": baselines.Source,
     "norm": baselines.Norm,
     "tent": baselines.Tent,

@@ -13,6 +13,7 @@ class Source(Adapter):
     """The frozen model."""
 
     trains, statistics = "none", STORED
+    reuses = True
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         yield Output(self.model(x).logits, frozen=True)

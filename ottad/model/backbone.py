@@ -28,7 +28,7 @@ Weights = dict[str, Tensor]
 class Pass(NamedTuple):
     logits: Tensor  # (B, classes)
     features: Tensor  # (B, width): what the classifier reads
-    taps: Tensor  # (B, sum of widths): each stage's normalised summary, if asked for
+    stage_features: Tensor  # (B, sum of widths): each stage's normalised summary, if asked for
 
 
 class Backbone:
@@ -66,7 +66,7 @@ class Backbone:
         self._classifier = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
         if self._kernels.enabled and self.statistic_names:
             sample = torch.rand(1, 3, height, width, generator=torch.Generator())
-            self._folding.prepare(net, lambda: self._run(sample, {}, norms.STORED, taps=False).logits)
+            self._folding.prepare(net, lambda: self._run(sample, {}, norms.STORED, stage_features=False).logits)
 
     @classmethod
     def load(cls, config: ModelConfig) -> "Backbone":
@@ -121,15 +121,15 @@ class Backbone:
         statistics: norms.Statistics = norms.STORED,
         *,
         grad: bool = False,
-        taps: bool = False,
-        rough: bool = False,
+        stage_features: bool = False,
+        low_precision: bool = False,
     ) -> Pass:
-        """Run `images`, in [0, 1]. `rough` allows 16-bit arithmetic where the hardware is faster at it."""
+        """Run `images`, in [0, 1]. `low_precision` allows 16-bit arithmetic where the hardware is faster at it."""
         weights, count = weights or {}, len(images)
-        half = self._half is not None and (rough or self._always_half)
+        half = self._half is not None and (low_precision or self._always_half)
         self._folding.active = not (weights or half or grad or statistics.mix)
         with torch.set_grad_enabled(grad), torch.autocast(self.device.type, self._half, half, cache_enabled=False):
-            result = self._run(images, weights, statistics, taps)
+            result = self._run(images, weights, statistics, stage_features)
         self.flops += count * self.forward_flops
         if result.features.requires_grad:
             cost = count * self.backward_flops([name for name, value in weights.items() if value.requires_grad])
@@ -156,7 +156,7 @@ class Backbone:
     def _count(self, weights: Weights) -> int:
         def run() -> None:
             blank = torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)
-            logits = self._run(blank, weights, norms.STORED, taps=False).logits
+            logits = self._run(blank, weights, norms.STORED, stage_features=False).logits
             if logits.requires_grad:
                 logits.sum().backward()
 
@@ -167,13 +167,15 @@ class Backbone:
         finally:
             self._kernels.enabled = enabled
 
-    def _run(self, images: Tensor, weights: Mapping[str, Tensor], statistics: norms.Statistics, taps: bool) -> Pass:
+    def _run(
+        self, images: Tensor, weights: Mapping[str, Tensor], statistics: norms.Statistics, stage_features: bool
+    ) -> Pass:
         self._norms.statistics = statistics
         read: list[Tensor] = []
         summaries: list[Tensor] = []
         with self._standing_in(weights), ExitStack() as hooks:
             hooks.enter_context(self._classifier.register_forward_pre_hook(lambda _, given: read.append(given[0])))
-            for stage in self._stages if taps else ():
+            for stage in self._stages if stage_features else ():
                 hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
                 hooks.enter_context(hook)
             if self.channels == 1:

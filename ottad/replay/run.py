@@ -15,8 +15,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ottad.adapt.allowance import ADVANCE_FRAMES
+from ottad.answers import Answers
 from ottad.config.schema import Config
-from ottad.engine import Answers, Engine
+from ottad.engine import Engine
 from ottad.errors import UsageError
 from ottad.model import runtime
 from ottad.model.backbone import Backbone
@@ -32,7 +33,20 @@ from ottad.types import Frame
 FrozenAnswers = dict[int, "array[int]"]
 """The frozen model's top class for each part of a dataset and each row there, or -1 where it isn't known yet."""
 
-_COLUMNS = ["frame", "loop", "domain", "label", "top1", "score", "source_top1", "model_version", "health", "correction"]
+_COLUMNS = [
+    "frame",
+    "loop",
+    "domain",
+    "label",
+    "top1",
+    "score",
+    "source_top1",
+    "model_version",
+    "health",
+    "correction",
+    "reliable",
+    "reused",
+]
 _MOST_ROLLBACKS_LISTED = 1000
 
 
@@ -49,9 +63,11 @@ class Replay:
         self.frozen: FrozenAnswers = frozen or {}
         self.engine = Engine(model, config)
         self._domains: dict[tuple[int, str], scores.Tally] = defaultdict(scores.Tally)
+        self._classes: dict[int, scores.Tally] = defaultdict(scores.Tally)
+        self._reliable = scores.Tally()
         self._timeline = scores.Timeline()
         self._rollbacks: list[scores.Rollback] = []
-        self._frames = self._peak_bytes = 0
+        self._frames = self._reused = self._peak_bytes = 0
         self._seconds = self._peak_ratio = 0.0
 
     def run(self, predictions: TextIO | None = None, *, progress: bool = True) -> scores.Result:
@@ -110,10 +126,15 @@ class Replay:
         best, tops = (column.tolist() for column in answers.logits.softmax(1).max(1))
         rows: list[list[object]] = []
         for row, (item, source_top) in enumerate(zip(items, self._frozen_tops(items, images, answers), strict=True)):
-            for tally in (self._domains[loop, item.domain], self._timeline.current()):
-                tally.add(item.sample.label, tops[row], source_top)
-            said = [answers.versions[row], answers.health[row], answers.corrections[row]]
-            place = [self._frames + row, loop, _as_text(item.domain), item.sample.label]
+            label, note = item.sample.label, answers.notes[row]
+            tallies = [self._domains[loop, item.domain], self._timeline.current()]
+            tallies += [self._classes[label]] if label is not None else []
+            tallies += [self._reliable] if note.doubt is None else []
+            for tally in tallies:
+                tally.add(label, tops[row], source_top)
+            self._reused += note.reused
+            said = [note.version, note.health, note.correction, int(note.doubt is None), int(note.reused)]
+            place = [self._frames + row, loop, _as_text(item.domain), label]
             rows.append([*place, tops[row], round(best[row], 6), source_top, *said])
         self._frames += len(items)
         return rows
@@ -128,7 +149,8 @@ class Replay:
             known = self.frozen.setdefault(part, array("i"))
             known.extend([-1] * (row + 1 - len(known)))
         if any(self.frozen[part][row] < 0 for part, row in places):
-            logits = answers.logits if self._config.adapt.method == "source" else self._model(images).logits
+            own = self._config.adapt.method == "source" and not any(note.reused for note in answers.notes)
+            logits = answers.logits if own else self._model(images).logits
             for (part, row), top in zip(places, logits.argmax(1).tolist(), strict=True):
                 self.frozen[part][row] = top
         return [self.frozen[part][row] for part, row in places]
@@ -140,11 +162,17 @@ class Replay:
             loops[loop] += tally
         domains = [scores.DomainScore(**t.fields(name), loop=loop) for (loop, name), t in self._domains.items()]
         errors = [domain.error for domain in domains if domain.error is not None]
+        classes = [tally.as_class(self._model.aliases[label][0]) for label, tally in sorted(self._classes.items())]
         return scores.Result(
             **sum(loops.values(), scores.Tally()).fields(method),
             model=self._model.name,
             method=method,
             mean_error=fmean(errors) if errors else None,
+            classes=classes,
+            balanced_accuracy=fmean(each.recall for each in classes) if classes else None,
+            reliable_share=100 * self._reliable.frames / self._frames,
+            reliable_accuracy=self._reliable.fields("")["accuracy"],
+            reused_share=100 * self._reused / self._frames,
             domains=domains,
             loops=[scores.Score(**tally.fields(f"loop {loop + 1}")) for loop, tally in loops.items()],
             timeline=[scores.Score(**tally.fields("")) for tally in self._timeline.spans],

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tabulate import tabulate
 
 _POINTS = 200
+_MOST_CLASSES_SHOWN = 32
 
 
 class Score(BaseModel):
@@ -24,6 +25,13 @@ class DomainScore(Score):
     loop: int
 
 
+class ClassScore(BaseModel):
+    name: str
+    frames: int
+    recall: float
+    source_recall: float
+
+
 class Rollback(BaseModel):
     frame: int
     reason: str
@@ -33,6 +41,11 @@ class Result(Score):
     model: str
     method: str
     mean_error: float | None
+    classes: list[ClassScore]
+    balanced_accuracy: float | None
+    reliable_share: float
+    reliable_accuracy: float | None
+    reused_share: float
     domains: list[DomainScore]
     loops: list[Score]
     timeline: list[Score]
@@ -73,6 +86,12 @@ class Tally:
         shares = {key: round(100 * count / self.scored, 4) if self.scored else None for key, count in counts.items()}
         return {"name": name, "frames": self.frames, **shares}
 
+    def as_class(self, name: str) -> ClassScore:
+        shares = self.fields(name)
+        return ClassScore(
+            name=name, frames=self.frames, recall=shares["accuracy"], source_recall=shares["source_accuracy"]
+        )
+
 
 class Timeline:
     """At most a fixed number of equal spans: neighbours merge as the stream grows."""
@@ -103,10 +122,21 @@ def table(result: Result) -> str:
     headers = ["", "frames", "frozen %", f"{result.method} %", "gain", "error %"]
     return (
         tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f", ".1f"], missingval="-")
-        + f"\n\n{result.frames_per_s:.1f} frames/s, {result.gflops_per_frame:.2f} GFLOPs a frame "
+        + _recalls(result)
+        + f"\n\n{result.reliable_share:.1f}% of answers reliable, {result.reused_share:.1f}% reused\n"
+        f"{result.frames_per_s:.1f} frames/s, {result.gflops_per_frame:.2f} GFLOPs a frame "
         f"({result.compute_ratio:.2f} times inference), peak {result.peak_memory_mb:.0f} MB\n"
         f"{result.updates} updates of {result.updated_parameters:,} parameters, {result.rollbacks} rollbacks"
     )
+
+
+def _recalls(result: Result) -> str:
+    """A constant answer can look like a gain, until each class is shown."""
+    if not 0 < len(result.classes) <= _MOST_CLASSES_SHOWN:
+        return ""
+    rows = [[c.name, c.frames, c.source_recall, c.recall, c.recall - c.source_recall] for c in result.classes]
+    headers = ["recall", "frames", "frozen %", f"{result.method} %", "gain"]
+    return "\n\n" + tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f"], disable_numparse=[0])
 
 
 def comparison(results: list[Result]) -> str:

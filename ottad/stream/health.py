@@ -6,6 +6,7 @@ import numpy as np
 from ottad.types import FrameHealth, Pixels
 
 _BLACK = 12  # of 255: no part of the frame is brighter
+_FAINT = 0.8  # of 255: the spread of a frame that dark, unless a scene shows through
 _FLAT = 0.1  # of 255: the spread of a frame of one colour
 _STILL_FRAMES = 2  # encoders repeat a frame once to fill a frame rate
 
@@ -23,7 +24,7 @@ class HealthCheck:
         grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float32)
         fine = cv2.resize(grey, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
         coarse = cv2.resize(fine, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
-        if coarse.max() < _BLACK or fine.std() < _FLAT:
+        if (coarse.max() < _BLACK and coarse.std() < _FAINT) or fine.std() < _FLAT:
             return "black"
         # Averaging 16 tiles of pure noise divides their variance by 16. Any picture in them survives it.
         if coarse.size >= 64 and 16 * coarse.var() < 1.6 * fine.var():

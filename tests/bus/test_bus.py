@@ -17,9 +17,11 @@ from ottad.config.schema import PublishConfig
 from tests.support import LABELS, PASSWORD, MjpegCamera, cli, free_port, pictures, until
 
 
-def prediction(index=0, source="cam", frame=0, health="ok"):
+def prediction(index=0, source="cam", frame=0, health="ok", **more):
     top = [{"index": index, "label": str(index), "score": 1}]
-    return Prediction(source=source, frame=frame, captured_at=0, latency_ms=0, top=top, model_version=0, health=health)
+    return Prediction(
+        source=source, frame=frame, captured_at=0, latency_ms=0, top=top, model_version=0, health=health, **more
+    )
 
 
 @pytest.fixture
@@ -76,7 +78,7 @@ def test_only_a_listed_key_hears_anything(stack, tmp_path):
 def test_a_change_needs_a_class_that_stays():
     detector = ChangeDetector(frames=3)
     said = [
-        prediction(int(c), frame=n) if c.isdigit() else prediction(2, health="black")
+        prediction(int(c), frame=n) if c.isdigit() else prediction(2, reliable=False)
         for n, c in enumerate("0001100001x11111")
     ]
     changes = list(filter(None, map(detector.observe, said)))
@@ -133,6 +135,11 @@ def test_mqtt_with_a_late_broker(daemon, program, stack, tmp_path, short_path, m
 
     entity = json.loads(run.until(lambda: retained.get("homeassistant/sensor/ottad/door/config")))
     assert json.loads(run.until(lambda: retained.get(entity["state_topic"])))["label"] in LABELS
+
+    camera.show([pictures(1)[0] * 0])
+    run.until(lambda: json.loads(retained[entity["state_topic"]])["label"] is None)
+    camera.show(pictures(1))
+    run.until(lambda: json.loads(retained[entity["state_topic"]])["label"] in LABELS)
 
     def availability():
         return [retained.get(each["topic"]) for each in entity["availability"]]

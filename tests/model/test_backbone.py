@@ -42,8 +42,8 @@ def test_logits_and_gradients_are_timms(name):
     expected = net((x - mean) / std)
     assert torch.allclose(model(x).logits, expected, atol=1e-4 * expected.abs().max().item())
     weights = {key: model.source[key].clone().requires_grad_() for key in norms.trainable_names(net, "all")}
-    seen = model(x, weights, grad=True, taps=True)
-    assert seen.features.shape == (2, model.head()[0].shape[1]) and seen.taps.shape[1] > 0
+    seen = model(x, weights, grad=True, stage_features=True)
+    assert seen.features.shape == (2, model.head()[0].shape[1]) and seen.stage_features.shape[1] > 0
     ours = torch.autograd.grad(seen.logits.square().sum(), list(weights.values()), materialize_grads=True)
     theirs = torch.autograd.grad(expected.square().sum(), list(net.parameters()), materialize_grads=True)
     ours, theirs = (torch.cat([grad.flatten() for grad in grads]) for grads in (ours, theirs))

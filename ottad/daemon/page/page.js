@@ -31,6 +31,7 @@ function showSource(name, source, frame, node) {
     ".state": state,
     ".rate": `${number(source.frames_per_s)} frames/s`,
     ".correction": prediction?.correction ? `corrected: ${prediction.correction}` : "not corrected",
+    ".unreliable": source.unreliable ? `unreliable: ${source.unreliable}` : "",
     ".activity": `${source.activity}:`,
     ".why": source.why.replaceAll("`", ""),
     ".counts": `${source.published} published, ${dropped} dropped, ${source.updates} updates, ${source.rollbacks} rollbacks`,

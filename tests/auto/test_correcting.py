@@ -1,4 +1,4 @@
-"""`auto` on a real model and real photos."""
+"""`auto` with many classes, on a real model and real photos."""
 
 import copy
 
@@ -7,8 +7,8 @@ import pytest
 import timm
 import torch
 
-from ottad.adapt import filters
-from ottad.adapt.calibration import load_calibration
+from ottad.auto import filters
+from ottad.auto.calibration import load_calibration
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.errors import UsageError
@@ -43,7 +43,7 @@ def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears(vit, calibrat
     assert engine.adapter.beyond_weights()[0] == "the input correction `dehaze`"
 
     dark = engine.predict(covered := torch.rand(4, 3, 224, 224) / 64, ["black"] * 4)
-    assert dark.corrections == [None] * 4 and torch.equal(dark.logits, vit(covered).logits)
+    assert not any(note.correction for note in dark.notes) and torch.equal(dark.logits, vit(covered).logits)
     assert np.array_equal(tops(play(engine, clear[0]))[16:], frozen_tops(vit, clear[0])[16:])
     assert engine.activity() == ("idle", "frames look normal")
 
@@ -55,7 +55,7 @@ def test_a_start_in_fog_with_no_calibration(vit, fog):
 
 def test_streaked_frames_are_not_sharpened(vit, photos):
     said = play(Engine(vit, configured(budget__compute_ratio=2)), photos.shuffled(48, "zoom_blur", seed=3)[0])
-    assert "sharpen" not in said[-1].corrections
+    assert "sharpen" not in [note.correction for note in said[-1].notes]
 
 
 def test_clean_frames_get_the_frozen_models_answers_for_almost_nothing(vit, calibration, clear):
@@ -90,7 +90,10 @@ def test_a_narrow_calibration_is_not_trained_on_and_another_models_is_refused(to
     write_clip(tmp_path / "a.avi", 30)
     out = tmp_path / "c.safetensors"
     assert "won't train" in cli("calibrate", tmp_path, "--model", toy, "--out", out)
-    assert Engine(Backbone.load(ModelConfig(name=toy)), configured(adapt__calibration=str(out))).adapter.good is None
+    assert (
+        Engine(Backbone.load(ModelConfig(name=toy)), configured(adapt__calibration=str(out))).adapter.calibration
+        is None
+    )
     with pytest.raises(UsageError, match="another model"):
         load_calibration(out, vit)
     out.write_bytes(out.read_bytes()[:-4])

@@ -8,32 +8,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottad.adapt import filters, symptoms
 from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Stateful
+from ottad.auto import filters, symptoms
 from ottad.model.backbone import Backbone
+from ottad.types import FEW_CLASSES
 
 
-class Remedy(NamedTuple):
+class Correction(NamedTuple):
     filter: Callable[[Tensor], Tensor]
     symptoms: tuple[str, ...]
     proof: float = 1.0  # times the usual gain that it must show
 
 
-REMEDIES = {
-    "stretch": Remedy(filters.stretch, ("narrow",)),
-    "dehaze": Remedy(filters.dehaze, ("veiled",)),
-    "denoise": Remedy(filters.denoise, ("noisy",)),
-    "despeckle": Remedy(filters.despeckle, ("noisy", "gritty")),
-    "smooth": Remedy(filters.smooth, ("blocky", "gritty")),
-    "sharpen": Remedy(filters.sharpen, ("soft",), proof=2.0),  # it also makes wrong answers surer on streaked frames
+CORRECTIONS = {
+    "stretch": Correction(filters.stretch, ("narrow",)),
+    "dehaze": Correction(filters.dehaze, ("veiled",)),
+    "denoise": Correction(filters.denoise, ("noisy",)),
+    "despeckle": Correction(filters.despeckle, ("noisy", "gritty")),
+    "smooth": Correction(filters.smooth, ("blocky", "gritty")),
+    "sharpen": Correction(filters.sharpen, ("soft",), proof=2.0),  # it also makes wrong answers to streaks surer
 }
 _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost confidence proposes it too
 _LEAST_FRAMES, _ENOUGH_FRAMES, _MOST_AT_ONCE = 8, 40, 12
 _RETRY_FRAMES, _LONGEST_RETRY_FRAMES = 2048, 16_384
 _SPREAD = 0.24  # of one frame's gain, assumed until it is measured
 _GLARING_DISCOUNT = 0.04
-_FEW_CLASSES = 32
 _CONDITION = re.compile(
     r"(fog|mist|haz[ey]|smok[ey]|smog|night|dark|blur|nois[ey]|rain|snow|glare|dirty)(g?y|ry|time)?"
 )
@@ -42,7 +42,7 @@ _CONDITION = re.compile(
 def names_conditions(model: Backbone) -> bool:
     """Whether the model's labels say that conditions are what it is for."""
     words = re.findall("[a-z]+", " ".join(names[0] for names in model.aliases).lower())
-    return model.classes <= _FEW_CLASSES and any(map(_CONDITION.fullmatch, words))
+    return model.classes <= FEW_CLASSES and any(map(_CONDITION.fullmatch, words))
 
 
 def evidence(logits: Tensor, scenes: float) -> Tensor:
@@ -55,7 +55,7 @@ def evidence(logits: Tensor, scenes: float) -> Tensor:
 
 
 class Record(Stateful):
-    """One remedy's results on frames that the frozen model has seen both ways."""
+    """One correction's results on frames that the frozen model has seen both ways."""
 
     def __init__(self) -> None:
         self.rows = Fifo(_ENOUGH_FRAMES + _MOST_AT_ONCE)
@@ -73,7 +73,7 @@ class Record(Stateful):
         mean = weights @ gains / count
         variance = (weights @ (gains - mean) ** 2 + 2 * _SPREAD**2) / (count + 1)
         self.gain, self.error = float(mean.nan_to_num(0)), float((variance / count).sqrt().nan_to_num(math.inf))
-        self.erases_evidence = raw.shape[1] <= _FEW_CLASSES and _turns_one_way(raw, corrected)
+        self.erases_evidence = raw.shape[1] <= FEW_CLASSES and _turns_one_way(raw, corrected)
 
 
 def _turns_one_way(raw: Tensor, corrected: Tensor) -> bool:
@@ -84,7 +84,7 @@ def _turns_one_way(raw: Tensor, corrected: Tensor) -> bool:
 
 
 class Trial(Stateful):
-    """Holds the `chosen` remedy, if any has proved itself in the present conditions."""
+    """Holds the `chosen` correction, if any has proved itself in the present conditions."""
 
     def __init__(self, model: Backbone) -> None:
         self.model = model
@@ -100,8 +100,8 @@ class Trial(Stateful):
         self.reopen()
 
     def reopen(self) -> None:
-        """Try every remedy again. The chosen one stays in use meanwhile."""
-        self.records = {name: Record() for name in REMEDIES}
+        """Try every correction again. The chosen one stays in use meanwhile."""
+        self.records = {name: Record() for name in CORRECTIONS}
         self.age = 0
 
     def note(self, levels: list[float], *, drifted: bool) -> None:
@@ -112,12 +112,18 @@ class Trial(Stateful):
             self.reopen()
             self.chosen = self.chosen if self.chosen in self._proposed() else None
 
+    def restrict(self, allowed: list[bool]) -> None:
+        """Forget the other symptoms, and a correction that only they proposed."""
+        self.levels = [level * keep for level, keep in zip(self.levels, allowed, strict=True)]
+        self.symptomatic = any(self.levels)
+        self.chosen = self.chosen if self.chosen in self._proposed() else None
+
     def _columns(self, name: str) -> list[int]:
-        return [column for column in map(symptoms.NAMES.index, REMEDIES[name].symptoms) if self.levels[column]]
+        return [column for column in map(symptoms.NAMES.index, CORRECTIONS[name].symptoms) if self.levels[column]]
 
     def _proposed(self) -> list[str]:
         suspected = self.suspicion and not self._columns("sharpen")
-        return [name for name in REMEDIES if self._columns(name) or (suspected and name == _ON_SUSPICION)]
+        return [name for name in CORRECTIONS if self._columns(name) or (suspected and name == _ON_SUSPICION)]
 
     def apply(self, name: str | None, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
         """Correct the frames that show a fair part of the stream's symptom, and say which those were."""
@@ -126,21 +132,21 @@ class Trial(Stateful):
             return x, treated
         if columns := self._columns(name):
             treated = (seen[:, columns] > seen.new_tensor(self.levels)[columns] / 4).any(1)
-        corrected = REMEDIES[name].filter(x)
+        corrected = CORRECTIONS[name].filter(x)
         return (corrected if treated.all() else corrected.where(treated[:, None, None, None], x)), treated
 
     def _margins(self) -> dict[str, tuple[float, float]]:
-        """Each proposed remedy's gain over what it must show, and its error. A glaring symptom needs less proof."""
+        """Each proposed correction's gain over what it must show, and its error. A glaring symptom needs less proof."""
         margins = {}
         for name in self._proposed():
             level = max((self.levels[column] for column in self._columns(name)), default=0)
             mean, error = self.records[name].gain, self.records[name].error
-            least = REMEDIES[name].proof * self.least_gain
+            least = CORRECTIONS[name].proof * self.least_gain
             margins[name] = mean - least + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
         return margins
 
     def undecided(self) -> list[str]:
-        """Proposed remedies that may yet beat the best, and the best while it isn't clearly good or has rivals."""
+        """Proposed corrections that may yet beat the best, and the best while it isn't clearly good or has rivals."""
         margins = self._margins()
         tried = {name: len(self.records[name].rows) for name in margins}
         bar = max([0, *(mean for mean, _ in margins.values())])
@@ -150,7 +156,7 @@ class Trial(Stateful):
         return [name for name in hopeful if tried[name] < _ENOUGH_FRAMES]
 
     def run(self, x: Tensor, seen: Tensor, weights: Tensor, passes: float) -> None:
-        """Spend at most `passes` on the undecided remedies, then choose."""
+        """Spend at most `passes` on the undecided corrections, then choose."""
         self.age += len(x)
         if self.age > self.retry_frames:
             self.retry_frames = min(2 * self.retry_frames, _LONGEST_RETRY_FRAMES)
@@ -161,16 +167,16 @@ class Trial(Stateful):
         if not count:
             return
         rows = (weights + torch.linspace(0, 0.1, len(x))).topk(count).indices  # new scenes, and the latest first
-        raw = self.model(x[rows], rough=True).logits
+        raw = self.model(x[rows], low_precision=True).logits
         for name in names:
             corrected, _ = self.apply(name, x[rows], seen[rows])
-            self.records[name].add(raw, self.model(corrected, rough=True).logits, weights[rows])
+            self.records[name].add(raw, self.model(corrected, low_precision=True).logits, weights[rows])
         self._choose()
 
     def _choose(self) -> None:
         proved = {}
         for name, (mean, error) in self._margins().items():
-            # The remedy in use has the benefit of the doubt, since a change also restarts the weights.
+            # The correction in use has the benefit of the doubt, since a change also restarts the weights.
             in_use = name == self.chosen
             if mean > error * (-0.5 if in_use else 0.7) and not self.records[name].erases_evidence:
                 proved[name] = mean + 0.02 * in_use

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from ottad.adapt.calibration import Calibration
 from ottad.adapt.losses import entropy
 from ottad.adapt.memory import Fifo
 from ottad.adapt.selection import RunningMean
 from ottad.adapt.state import Stateful
+from ottad.auto.calibration import Calibration
 
 _WINDOW = 32
 _MOMENTS_WEIGHT, _ENTROPY_WEIGHT = 40.0, 1.5
@@ -19,15 +19,16 @@ class Alignment(Stateful):
         self.recent = Fifo(_WINDOW)
         self.certainty = RunningMean(0.3)
 
-    def observe(self, taps: Tensor) -> None:
-        if taps.numel():
-            self.recent.push(taps[taps.isfinite().all(1)])
+    def observe(self, stage_features: Tensor) -> None:
+        if stage_features.numel():
+            self.recent.push(stage_features[stage_features.isfinite().all(1)])
 
-    def loss(self, logits: Tensor, taps: Tensor, good: Calibration) -> Tensor:
+    def loss(self, logits: Tensor, stage_features: Tensor, calibration: Calibration) -> Tensor:
         """Summed over frames. Its gradient is that of the moments' squared error, plus entropy on the surer frames."""
         (recent,) = self.recent.columns
         mean, std = recent.mean(0), recent.std(0, correction=0) + 1e-3
-        moments = 2 * (mean - good.tap_mean) * taps + (std - good.tap_std) * (taps - mean).square() / std
+        of_mean = 2 * (mean - calibration.tap_mean) * stage_features
+        moments = of_mean + (std - calibration.tap_std) * (stage_features - mean).square() / std
         doubt = entropy(logits)
         weights = (-doubt.detach() / 2).exp()
         weights = weights / self.certainty.add(weights.mean())

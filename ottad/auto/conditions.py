@@ -6,10 +6,12 @@ from torch.nn import functional
 
 from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Stateful
+from ottad.auto.symptoms import NAMES
 
 _SAME_SCENE = 0.8  # correlation of thumbnails
 _REVISIT_FRAMES, _REVISIT_WEIGHT = 8, 0.25
 _WINDOW, _RECENT = 64, 8
+_GLARING, _EXCEPTIONS = 1.7, 0.15
 
 
 class Novelty(Stateful):
@@ -31,6 +33,23 @@ class Novelty(Stateful):
             if new:
                 self.scene = thumbnail
         return torch.tensor(weights)
+
+
+class Persistence(Stateful):
+    """A model fitted to its site may well expect pale or soft frames: an empty bay, or a small crop, enlarged.
+
+    So for it, only a symptom that is glaring on nearly every recent frame, whatever the class, is a condition.
+    """
+
+    def __init__(self) -> None:
+        self.recent = Fifo(_WINDOW // 2)
+
+    def observe(self, symptoms: Tensor) -> list[bool]:
+        self.recent.push(symptoms)
+        if len(self.recent) < _RECENT:
+            return [False] * len(NAMES)
+        levels = self.recent.columns[0].quantile(_EXCEPTIONS, dim=0).tolist()
+        return [level > _GLARING and name != "soft" for name, level in zip(NAMES, levels, strict=True)]
 
 
 class Conditions(Stateful):

@@ -1,4 +1,4 @@
-"""ottad's own method: correct the input, and learn only where that is likely to help. See docs/auto.md."""
+"""What the stream alone can justify: correct the input, and learn only where many classes are in view."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,44 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottad.adapt import symptoms
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
-from ottad.adapt.alignment import Alignment
-from ottad.adapt.calibration import Calibration, load_calibration
-from ottad.adapt.conditions import Conditions, Novelty
-from ottad.adapt.remedies import Trial, names_conditions
-from ottad.adapt.site import Site
+from ottad.auto import symptoms
+from ottad.auto.alignment import Alignment
+from ottad.auto.calibration import Calibration, load_calibration
+from ottad.auto.conditions import Conditions, Novelty, Persistence
+from ottad.auto.corrections import Trial, names_conditions
+from ottad.auto.site import Site
 from ottad.config.schema import Switch
 from ottad.model import norms
 from ottad.model.backbone import Pass
+from ottad.types import FEW_CLASSES
 
-_LESSON = 8  # different scenes that one update needs
+_UPDATE_SCENES = 8  # different scenes that one update needs
 _PULL = 0.012  # of the way back to the source weights, after each update
 _SAVED_PASSES = 40  # kept back from learning, to diagnose the next change at once
 
 
-class Auto(Adapter):
+class Correcting(Adapter):
     """Filter frames as a trial on the frozen model advises (`correct`). With a calibration, also align the norm
     layers on varied scenes (`align`), and take the conditions' bias out of the logits (`debias`).
     """
 
-    paper = "ottad"
     rationed = True
     optimizer, lr, lr_batch = "quick-adam", 6e-3, None
     statistics = norms.STORED
     correct: Switch = True
     align: Switch = True
     debias: Switch = True
-    shared = (*Adapter.shared, "good", "normal")
+    shared = (*Adapter.shared, "calibration", "normal")
 
     def setup(self) -> None:
-        given = self.config.calibration and load_calibration(self.config.calibration, self.model)
-        self.good = given if given and given.broad else None
+        given = self.given_calibration()
+        self.calibration = given if given and given.broad else None
         # Any calibration, however narrow, may excuse a symptom that is normal at this site. None may add one.
         self.normal = given.symptoms.clamp(min=0) if given else 0
         self.novelty, self.conditions, self.trial = Novelty(), Conditions(), Trial(self.model)
+        self.persistence = Persistence()
         self.correct = self.correct and not names_conditions(self.model)
         self.restart()
+
+    def given_calibration(self) -> Calibration | None:
+        return load_calibration(self.config.calibration, self.model) if self.config.calibration else None
+
+    def saw_frozen(self, x: Tensor, frozen: Pass) -> None:
+        """Called once the frozen model's own answers to unfiltered frames have been published."""
 
     def restart(self) -> None:
         super().restart()
@@ -51,18 +58,20 @@ class Auto(Adapter):
         self.steps = 0
 
     def cost(self, n: int) -> Cost:
-        return Cost(n, backward=n if self.good else 0)
+        return Cost(n, backward=n if self.calibration else 0)
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         weights = self.novelty.weigh(x)
         new = weights == 1
         x, corrections = self.corrected(x, weights) if self.correct else (x, [])
-        studied = self.lesson(new) if learn else new & False
-        seen, lesson = self.look(x, studied)
+        studied = self.update_rows(new) if learn else new & False
+        seen, update_batch = self.passes(x, studied)
         logits = self.debiased(seen, new)
         yield Output(logits, x, corrections, frozen=not self.steps and logits is seen.logits)
-        if lesson and self.learning and self.affordable(keep=0) >= len(lesson.logits):
-            self.learn(lesson)
+        if not (self.steps or self.trial.chosen):
+            self.saw_frozen(x, seen)
+        if update_batch and self.learning and self.affordable(keep=0) >= len(update_batch.logits):
+            self.learn(update_batch)
         elif self.steps and not self.site.unsure:  # conditions have eased, so let go of what they taught
             self.student.move_toward(self.student.source, min(1.0, len(x) / 256))
 
@@ -70,37 +79,41 @@ class Auto(Adapter):
     def learning(self) -> bool:
         return self.align and self.site.unsure and self.site.mix == "varied"
 
-    def lesson(self, new: Tensor) -> Tensor:
+    def update_rows(self, new: Tensor) -> Tensor:
         """Which frames to learn from: as many new scenes as can be paid for, if that is enough to be worth it."""
         if not self.learning:
             return new & False
         # The watchdog needs room for a batch. More is saved only later, since the first updates gain the most.
         count = self.affordable(keep=max(len(new) + 2, min(_SAVED_PASSES, 2 * self.steps)), after=len(new))
-        return new & (new.cumsum(0) <= count) & (count >= min(_LESSON, int(new.sum())))
+        return new & (new.cumsum(0) <= count) & (count >= min(_UPDATE_SCENES, int(new.sum())))
 
     def affordable(self, keep: float, after: int = 0) -> float:
         """How many frames' backward passes can be paid for, `after` some forward ones."""
         backward = self.model.backward_flops(list(self.student.trained)) / self.model.forward_flops
         return (self.allowance.passes(keep) - after) / backward
 
-    def look(self, x: Tensor, studied: Tensor) -> tuple[Pass, Pass | None]:
+    def passes(self, x: Tensor, studied: Tensor) -> tuple[Pass, Pass | None]:
         """One pass over each frame, with a graph for the `studied` ones alone."""
-        how: dict[str, Any] = {"taps": self.learning, "rough": bool(self.learning or self.steps or self.trial.chosen)}
+        adapting = bool(self.learning or self.steps or self.trial.chosen)
+        how: dict[str, Any] = {"stage_features": self.learning, "low_precision": adapting}
         if not studied.any():
             return (self.student if self.steps else self.model)(x, **how), None
-        lesson = self.student(x[studied], grad=True, **how)
-        parts = [lesson] if studied.all() else [lesson, self.student(x[~studied], **how)]
+        update_batch = self.student(x[studied], grad=True, **how)
+        parts = [update_batch] if studied.all() else [update_batch, self.student(x[~studied], **how)]
         order = (~studied).byte().argsort(stable=True).argsort()
-        return Pass(*(torch.cat(field).detach()[order] for field in zip(*parts, strict=True))), lesson
+        return Pass(*(torch.cat(field).detach()[order] for field in zip(*parts, strict=True))), update_batch
 
     def corrected(self, x: Tensor, weights: Tensor) -> tuple[Tensor, list[str | None]]:
         trial, before = self.trial, self.trial.chosen
-        if not before and not weights.any():
+        few = self.model.classes <= FEW_CLASSES
+        if not (before or few or weights.any()):
             return x, []
         seen = symptoms.measure(x) - self.normal
         if changed := self.conditions.observe(seen, weights):
             trial.restart()
         trial.note(self.conditions.marked(), drifted=self.conditions.drifted())
+        if few:
+            trial.restrict(self.persistence.observe(seen + self.normal))
         trial.suspicion = not changed and (trial.suspicion or (self.site.unsure and not before))
         trial.run(x, seen, weights, self.allowance.passes() - len(x))
         if changed or trial.chosen != before:
@@ -110,13 +123,13 @@ class Auto(Adapter):
 
     def debiased(self, seen: Pass, new: Tensor) -> Tensor:
         logits = seen.logits
-        if self.good is None:
+        if self.calibration is None:
             return logits
-        self.alignment.observe(seen.taps[new])
-        self.site.observe(logits[new], self.good)
+        self.alignment.observe(seen.stage_features[new])
+        self.site.observe(logits[new], self.calibration)
         if self.steps and self.site.mix != "varied":
             self.restart()
-        return debias(logits, self.good) if (debias := self.debiasing()) else logits
+        return debias(logits, self.calibration) if (debias := self.debiasing()) else logits
 
     def debiasing(self) -> Callable[[Tensor, Calibration], Tensor] | None:
         site = self.site
@@ -126,10 +139,12 @@ class Auto(Adapter):
             return site.with_regulars
         return None
 
-    def learn(self, lesson: Pass) -> None:
-        assert self.good is not None
-        loss = self.alignment.loss(self.site.recentred(lesson.logits, self.good), lesson.taps, self.good)
-        if self.descent.gather(loss, len(lesson.logits), at_least=_LESSON):
+    def learn(self, update_batch: Pass) -> None:
+        assert self.calibration is not None
+        loss = self.alignment.loss(
+            self.site.recentred(update_batch.logits, self.calibration), update_batch.stage_features, self.calibration
+        )
+        if self.descent.gather(loss, len(update_batch.logits), at_least=_UPDATE_SCENES):
             self.updates += 1
             self.steps += 1
             self.student.move_toward(self.student.source, _PULL)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ottad.adapt import filters
+from ottad.auto import filters
 
 # Each symptom's mean and standard deviation over everyday photos at 224 pixels.
 NORMAL = {

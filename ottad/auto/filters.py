@@ -6,21 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_OPPONENT = functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))  # luma, two colour differences
+from ottad.adapt.augment import blur
+
+OPPONENT = functional.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))  # luma, two colour differences
 _BLOCK = 8
 _STEPS = torch.arange(_BLOCK)
 _COSINES = functional.normalize(torch.cos((_STEPS + 0.5) * _STEPS[:, None] * math.pi / _BLOCK))
 _DCT = torch.kron(_COSINES, _COSINES)
-
-
-def blur(x: Tensor, sigma: float, radius: int | None = None) -> Tensor:
-    """A separable Gaussian, with the edges repeated."""
-    radius, channels = radius or math.ceil(2.5 * sigma), len(x) * x.shape[1]
-    taps = (-0.5 * (torch.arange(-radius, radius + 1, device=x.device) / sigma) ** 2).softmax(0)
-    planes = functional.pad(x.reshape(1, channels, *x.shape[2:]), (radius,) * 4, "replicate")
-    for kernel in (taps.view(-1, 1), taps.view(1, -1)):
-        planes = functional.conv2d(planes, kernel.repeat(channels, 1, 1, 1), groups=channels)
-    return planes.reshape(x.shape)
 
 
 def extremes(x: Tensor, tail: float = 0.01) -> tuple[Tensor, Tensor]:
@@ -62,7 +54,7 @@ def denoise(x: Tensor) -> Tensor:
     """Drop the block-DCT coefficients that noise alone would explain (Yu and Sapiro 2011): against sensor noise."""
     power = functional.avg_pool2d(grain(x).square().mean(1, keepdim=True), 4)  # local: sensor noise grows with light
     halve = 2 if power.mean() > 0.1**2 else 1  # noise this strong has buried the finest octave anyway
-    basis, dct = _OPPONENT.to(x.device), _DCT.to(x.device)
+    basis, dct = OPPONENT.to(x.device), _DCT.to(x.device)
     small = torch.einsum("oc,bchw->bohw", basis, functional.avg_pool2d(x, halve))
     height, width = small.shape[2:]
     padded = functional.pad(small, (_BLOCK, -width % _BLOCK + _BLOCK, _BLOCK, -height % _BLOCK + _BLOCK), "replicate")

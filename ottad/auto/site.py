@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ottad.adapt.calibration import FLOOR_QUANTILE, Calibration
 from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Stateful
+from ottad.auto.calibration import FLOOR_QUANTILE, Calibration
 
 Mix = Literal["unknown", "varied", "few"]
 
@@ -37,16 +37,16 @@ class Site(Stateful):
         self.mix: Mix = "unknown"
         self.unsure = False
 
-    def observe(self, logits: Tensor, good: Calibration) -> None:
+    def observe(self, logits: Tensor, calibration: Calibration) -> None:
         if not len(logits := logits[logits.isfinite().all(1)]):
             return
         self.recent.push(logits)
         if len(self.recent) < _LEAST:
             return
         (recent,) = self.recent.newest(_GATE_WINDOW)
-        confidence = float(recent.softmax(1).amax(1).mean() / good.confidence)
+        confidence = float(recent.softmax(1).amax(1).mean() / calibration.confidence)
         self.unsure = confidence < (0.9 if self.unsure else 0.8)
-        scores, classes = (logits - self._floor_bias(good)).softmax(1).max(1)
+        scores, classes = (logits - self._floor_bias(calibration)).softmax(1).max(1)
         self.sightings.mul_(0.998 ** len(logits)).index_add_(0, classes, (scores > _SURE).float())
         if variety(recent) >= (0.78 if self.mix == "varied" else 0.9):
             self.mix = "varied"
@@ -58,22 +58,22 @@ class Site(Stateful):
         total, regulars = self.sightings.sum(), self.sightings[self.sightings > _REGULAR]
         return bool(total > 8 and len(regulars) >= 3 and regulars.sum() > total / 2 and regulars.max() < 0.7 * total)
 
-    def _floor_bias(self, good: Calibration) -> Tensor:
+    def _floor_bias(self, calibration: Calibration) -> Tensor:
         """What conditions add to a class even on frames that don't show it."""
         (recent,) = self.recent.columns
         floor = recent.topk(1 + int(FLOOR_QUANTILE * len(recent)), dim=0, largest=False).values[-1]
-        return (floor - good.logit_floor) / 2
+        return (floor - calibration.logit_floor) / 2
 
-    def recentred(self, logits: Tensor, good: Calibration) -> Tensor:
+    def recentred(self, logits: Tensor, calibration: Calibration) -> Tensor:
         """With many classes in view, what all the logits share comes from the conditions."""
-        return logits - 0.8 * (self.recent.columns[0].mean(0) - good.logit_mean)
+        return logits - 0.8 * (self.recent.columns[0].mean(0) - calibration.logit_mean)
 
-    def with_regulars(self, logits: Tensor, good: Calibration) -> Tensor:
+    def with_regulars(self, logits: Tensor, calibration: Calibration) -> Tensor:
         """Give a close call to one of the site's regular classes, if it is a runner-up. Other answers stay as they are.
 
         A regular class is seldom among the runners-up on a frame of a rare one, so rare classes keep their recall.
         """
-        fair, standing = logits - self._floor_bias(good), (self.sightings / _FULL_SIGHTINGS).clamp(max=1)
+        fair, standing = logits - self._floor_bias(calibration), (self.sightings / _FULL_SIGHTINGS).clamp(max=1)
         runner_up = fair >= fair.topk(_RUNNERS_UP).values[:, -1:]
         favoured = fair + runner_up * _BOOST * standing
         close = logits.softmax(1).amax(1) < _CLOSE

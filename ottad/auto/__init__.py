@@ -1,0 +1,1 @@
+"""The method that ottad runs by default. See docs/auto.md."""

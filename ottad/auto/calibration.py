@@ -1,0 +1,87 @@
+"""What a model sees in good conditions, and the file that keeps it."""
+
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ottad.auto.bank import Bank
+from ottad.auto.look import Normal
+from ottad.errors import UsageError
+from ottad.model.backbone import Backbone, Weights
+
+FORMAT = "ottad-calibration"
+VERSION = "2"
+_READABLE = ("1", VERSION)  # version 1 has the statistics alone
+LEAST_SCENES = 48
+FLOOR_QUANTILE = 0.05
+_BROAD_VARIETY = 0.78
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scenes: Tensor  # how many different ones it has seen
+    variety: Tensor  # the share of distinct classes among its surest answers
+    confidence: Tensor
+    symptoms: Tensor
+    tap_mean: Tensor  # of the stage features
+    tap_std: Tensor
+    logit_mean: Tensor
+    logit_floor: Tensor
+    normal: Normal | None = None
+    bank: Bank | None = None
+    rehearsed: Weights | None = None  # only weights that passed their exam
+
+    @property
+    def broad(self) -> bool:
+        """Whether its feature statistics describe good conditions, and not just a scene or a few classes."""
+        return bool(self.scenes >= LEAST_SCENES and self.variety >= _BROAD_VARIETY)
+
+    def to_bytes(self, model: Backbone) -> bytes:
+        about = {"format": FORMAT, "version": VERSION, "model": model.name, "fingerprint": model.fingerprint}
+        groups = {
+            "normal": self.normal._asdict() if self.normal else {},
+            "bank": {field.name: getattr(self.bank, field.name) for field in fields(Bank)} if self.bank else {},
+            "rehearsed": self.rehearsed or {},
+        }
+        flat = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        flat |= {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}
+        return save({name: value.cpu().contiguous().clone() for name, value in flat.items()}, about)
+
+
+@lru_cache(maxsize=1)
+def load_calibration(path: Path, model: Backbone) -> Calibration:
+    """Read once, so that a rollback doesn't depend on the disk."""
+    where = f"`adapt.calibration`: {path}"
+    try:
+        with safe_open(path, "pt") as file:
+            about = file.metadata() or {}
+            if about.get("format") != FORMAT:
+                raise UsageError(f"{where} was not made by `ottad calibrate`")
+            if about.get("version") not in _READABLE:
+                readable = " and ".join(_READABLE)
+                raise UsageError(f"{where} has format version {about.get('version')}; this ottad reads {readable}")
+            calibration = _assemble({name: file.get_tensor(name).clone() for name in file.keys()}, model)  # noqa: SIM118
+    except (OSError, SafetensorError, TypeError) as error:
+        raise UsageError(f"{where} can't be read: {error}") from None
+    if about.get("fingerprint") != model.fingerprint or len(calibration.logit_mean) != model.classes:
+        raise UsageError(
+            f"{where} belongs to another model ({about.get('model')}), or other weights; run `ottad calibrate` again"
+        )
+    return calibration
+
+
+def _assemble(flat: dict[str, Tensor], model: Backbone) -> Calibration:
+    groups: dict[str, dict[str, Tensor]] = {"": {}, "normal": {}, "bank": {}, "rehearsed": {}}
+    for path, value in flat.items():
+        group, _, name = path.rpartition("/")
+        groups.setdefault(group, {})[name] = value if group in ("normal", "bank") else value.to(model.device)
+    return Calibration(
+        **groups[""],
+        normal=Normal(**groups["normal"]) if groups["normal"] else None,
+        bank=Bank(**groups["bank"]) if groups["bank"] else None,
+        rehearsed=groups["rehearsed"] or None,
+    )

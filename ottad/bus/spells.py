@@ -1,0 +1,23 @@
+"""From a doubt about each answer to the spells in which a source can't be relied on."""
+
+from collections import Counter, deque
+
+_WINDOW = 16
+_STARTS_AT, _ENDS_AT = 12, 4  # unreliable answers in the window
+
+
+class Spell:
+    """For one source. `reason` is None outside a spell."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._recent: deque[str | None] = deque(maxlen=_WINDOW)
+
+    def observe(self, doubt: str | None) -> bool:
+        """Whether a spell has just started or ended."""
+        self._recent.append(doubt)
+        doubts = Counter(filter(None, self._recent))
+        was_on = self.reason is not None
+        is_on = doubts.total() > _ENDS_AT if was_on else doubts.total() >= _STARTS_AT
+        self.reason = doubts.most_common(1)[0][0] if is_on else None
+        return is_on != was_on

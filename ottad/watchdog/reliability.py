@@ -1,0 +1,73 @@
+"""Whether an answer should be acted on, and if not, why."""
+
+from collections import Counter, deque
+from statistics import fmean
+from typing import NamedTuple
+
+from ottad.types import FEW_CLASSES, Light
+
+_BLIND = {
+    "black": "the frames show nothing",
+    "noise": "the frames show only noise",
+    "invalid": "the model's output is not a number",
+}
+_WINDOW = 64
+_LEAST_CERTAINTY = 0.15
+_EASY_BAR, _BAR_SLOPE, _HIGHEST_BAR = 0.35, 2.0, 0.95  # as shares of the window's best certainty
+_LASTING = 24  # frames
+_SIGHTINGS = 3  # of each of two classes, to show that poor frames can still be told apart
+
+
+class Evidence(NamedTuple):
+    health: str
+    top: int
+    score: float
+    light: Light  # good if it is normal for the site
+    proved: bool | None  # whether what answered passed on held-back frames; None if it wasn't examined
+
+
+class Reliability:
+    """For one source. A score alone is no guide: a model that night has blinded is sure of one class."""
+
+    def __init__(self, classes: int) -> None:
+        self._classes = classes
+        self._certainties: deque[float] = deque(maxlen=_WINDOW)
+        self._seen_when_poor: Counter[int] = Counter()
+        self._good_run = 0
+        self._poor_run = _LASTING  # a start in fog is not taken for normal
+        self.last_doubt: str | None = None
+
+    def doubt(self, evidence: Evidence) -> str | None:
+        self.last_doubt = _BLIND.get(evidence.health) or self._doubt_picture(evidence)
+        return self.last_doubt
+
+    def _doubt_picture(self, evidence: Evidence) -> str | None:
+        sure = self._sure(evidence.score)
+        stuck = self._stuck(evidence, sure=sure)
+        if evidence.proved is False:
+            return "under these conditions, the model gets too many known frames wrong"
+        if stuck:
+            return "frames are dark, flat or noisy, and the model gives them all one answer"
+        return None if sure else "the model is unsure"
+
+    def _sure(self, score: float) -> bool:
+        """With few classes, the more answers fall short of the model's best, the less a good score is worth."""
+        chance = 1 / max(self._classes, 2)
+        certainty = (score - chance) / (1 - chance)
+        self._certainties.append(certainty)
+        if certainty < _LEAST_CERTAINTY or self._classes > FEW_CLASSES:
+            return certainty >= _LEAST_CERTAINTY
+        best = max(self._certainties)
+        shortfall = 1 - fmean(self._certainties) / best
+        return certainty >= best * min(_EASY_BAR + _BAR_SLOPE * shortfall, _HIGHEST_BAR)
+
+    def _stuck(self, evidence: Evidence, *, sure: bool) -> bool:
+        """Some classes look flat in good light, such as bare asphalt, so that counts only when it lasts."""
+        good = evidence.light == "good"
+        self._good_run, self._poor_run = (self._good_run + 1, 0) if good else (0, self._poor_run + 1)
+        if self._good_run > _WINDOW:
+            self._seen_when_poor.clear()
+        if sure and not good:
+            self._seen_when_poor[evidence.top] += 1
+        suspect = evidence.light == "dark" or self._poor_run > _LASTING
+        return suspect and sum(count >= _SIGHTINGS for count in self._seen_when_poor.values()) < 2
