@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ottad.auto import look, restyle, symptoms
+from ottad.auto import look, symptoms
 from ottad.auto.bank import LEAST_PER_CLASS, Bank
 from ottad.auto.calibration import FLOOR_QUANTILE, Calibration
 from ottad.auto.conditions import Novelty
@@ -84,9 +84,9 @@ def _rehearse(model: Backbone, bank: Bank) -> Weights | None:
     """Weights for any condition, if they pass their exam."""
     rehearsal = Rehearsal(model, bank, np.random.default_rng(0), sittings=3)
     with tqdm(total=_STEPS, desc="rehearsing", unit="step", disable=None) as bar:
-        weights = finish(rehearsal.train(restyle.at_random, _STEPS), lambda _: bar.update())
-    frozen = finish(rehearsal.examine(None, restyle.at_random))
-    return None if finish(rehearsal.prove(weights, restyle.at_random, frozen)) is None else weights
+        weights = finish(rehearsal.train(rehearsal.at_random, _STEPS), lambda _: bar.update())
+    frozen = finish(rehearsal.examine(None, rehearsal.at_random))
+    return None if finish(rehearsal.prove(weights, rehearsal.at_random, frozen)) is None else weights
 
 
 def _sample(place: Path, cutter: Cutter) -> list[Pixels]:

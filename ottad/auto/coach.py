@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ottad.auto import restyle
 from ottad.auto.bank import Bank
 from ottad.auto.gathering import Gathering
 from ottad.auto.matching import Match
 from ottad.auto.rehearsal import Rehearsal, Work, better
-from ottad.auto.repertoire import NEAR, Condition, Repertoire, verdict
+from ottad.auto.repertoire import NEAR, Condition, Repertoire
 from ottad.model.backbone import Backbone, Weights
 
 Task = Literal["waiting", "rehearsing good frames", "examining a new condition", "rehearsing a condition"]
@@ -105,9 +104,9 @@ class Coach:
     def _generalise(self, rehearsal: Rehearsal) -> Work[None]:
         self._general_rounds += 1
         start = self._draft or self._repertoire.general
-        weights = self._draft = yield from rehearsal.train(restyle.at_random, _GENERAL_STEPS, start)
-        rival = yield from rehearsal.examine(self._repertoire.general, restyle.at_random)
-        if (yield from rehearsal.prove(weights, restyle.at_random, rival)) is not None:
+        weights = self._draft = yield from rehearsal.train(rehearsal.at_random, _GENERAL_STEPS, start)
+        rival = yield from rehearsal.examine(self._repertoire.general, rehearsal.at_random)
+        if (yield from rehearsal.prove(weights, rehearsal.at_random, rival)) is not None:
             self.bank = rehearsal.bank
             self._repertoire.adopt(weights, rehearsal.bank, gathered=True)
             self.adoptions += 1
@@ -118,14 +117,14 @@ class Coach:
         favoured = repertoire.favours_frozen(look)
         condition = repertoire.remember(look, general)
         condition["frozen"] = favoured
-        frozen = yield from rehearsal.examine(None, match)
-        condition["frozen"] = not better(general, frozen) if favoured else better(frozen, general)
-        condition["marks"] = frozen if condition["frozen"] else general
-        condition["frozen_votes"] = verdict(frozen) is not False
+        if favoured or general.min() < 1:
+            frozen = yield from rehearsal.examine(None, match)
+            condition["frozen"] = not better(general, frozen) if favoured else better(frozen, general)
+            condition["marks"] = frozen if condition["frozen"] else general
 
     def _improve(self, rehearsal: Rehearsal, match: Match, condition: Condition) -> Work[None]:
         def mostly_matched(x: Tensor, random: np.random.Generator) -> Tensor:
-            return (match if random.uniform() < _MATCHED_SHARE else restyle.at_random)(x, random)
+            return (match if random.uniform() < _MATCHED_SHARE else rehearsal.at_random)(x, random)
 
         start = condition["draft"] or self._repertoire.general
         weights = condition["draft"] = yield from rehearsal.train(mostly_matched, _MATCHED_STEPS, start)

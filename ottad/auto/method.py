@@ -10,6 +10,7 @@ from ottad.auto.coach import PIECE, SAMPLE_FRAMES, Coach
 from ottad.auto.correcting import Correcting
 from ottad.auto.corrections import names_conditions
 from ottad.auto.repertoire import Repertoire
+from ottad.auto.second_opinion import SecondOpinion
 from ottad.auto.serving import Serving
 from ottad.config.schema import Switch
 from ottad.model.backbone import Pass
@@ -33,6 +34,7 @@ class Auto(Correcting):
     def setup(self) -> None:
         super().setup()
         self.repertoire, self.checked = Repertoire(), 0
+        self.second_opinion = SecondOpinion(self.model)
         self.coach: Coach | None = None
         if not self.rehearse or self.model.classes > FEW_CLASSES or names_conditions(self.model):
             return
@@ -63,7 +65,7 @@ class Auto(Correcting):
             return
         looks = look.measure(x)
         serving = Serving(self.model, self.repertoire, x, self.repertoire.choose(looks))
-        yield serving.answer(self.allowance.passes(), version=self.updates + 1)
+        yield serving.answer(self.second_opinion, self.allowance.passes(), version=self.updates + 1)
         self.coach.watch(x, looks)
         if serving.frozen:
             self.saw_frozen(x[serving.frozen_rows], serving.frozen)

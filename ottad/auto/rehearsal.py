@@ -25,7 +25,7 @@ Work = Generator[float, None, Result]
 _WARM_UP_STEPS = 6
 _LAYER_NORM_RATE, _BATCH_NORM_RATE = 1e-2, 3e-3
 _SMOOTHING = 0.1
-_FEATURE_WEIGHT, _FIXED_VIEW_FEATURE_WEIGHT = 0.3, 1.0
+_FEATURE_WEIGHT, _FIXED_VIEW_FEATURE_WEIGHT = 0.3, 2.0
 _FIXED_VIEW_MOVEMENT = 0.15  # more would push things at the edge out of view
 _LEAST_PLAIN_MEAN, _LEAST_PLAIN_CLASS = 0.85, 0.5
 _LEAST_LEAD, _MOST_CLASS_LOSS = 0.01, 0.25
@@ -56,6 +56,10 @@ class Rehearsal:
             seen = model(self.bank.normal.level(x), weights, grad=True, low_precision=True)
             descent.gather(self._loss(seen, rows), len(rows), at_least=self.batch)
         return {name: value.detach() for name, value in weights.items()}
+
+    def at_random(self, x: Tensor, random: np.random.Generator) -> Tensor:
+        """On a fixed view, things keep their tones, and a faint one is often all that there is to see."""
+        return restyle.at_random(x, random, without=["tones"] * self.bank.fixed_view)
 
     def _moved(self, rows: Tensor, random: np.random.Generator) -> Tensor:
         amount = _FIXED_VIEW_MOVEMENT if self.bank.fixed_view else 1.0

@@ -21,7 +21,6 @@ class Condition(TypedDict):
     look: Tensor
     weights: Weights | None  # its own, if they beat the general ones
     draft: Weights | None  # the latest rehearsed for it, which may not have passed yet
-    frozen_votes: bool  # the frozen model is good enough here for a second opinion
     frozen: bool  # the frozen model beat them all
     marks: Tensor  # of whichever serves: its recall of each of the teacher's classes under this condition
     rounds: int  # of rehearsal so far
@@ -31,10 +30,10 @@ class Condition(TypedDict):
 class Choice(NamedTuple):
     weights: Weights | None  # None is the frozen model
     proved: bool | None  # None if no exam has settled it
-    frozen_votes: bool = True
+    otherwise: Weights | None = None  # for when the frozen model is unsure
 
 
-def verdict(marks: Tensor) -> bool | None:
+def _verdict(marks: Tensor) -> bool | None:
     """A simulated condition is only near the real one, so a middling mark says nothing either way."""
     mark, halfway_from_chance = float(marks.mean()), (1 + 1 / len(marks)) / 2
     return True if mark >= _GOOD_MARK else False if mark < halfway_from_chance else None
@@ -50,7 +49,6 @@ class Repertoire(Stateful):
         self.gathered = self.fixed_view = False
         self.conditions: list[Condition] = []
         self.batches = 0
-        self.close_share = 0.0  # of recent answers that were close calls
         self.unusual = False  # how the last frame looked
 
     @property
@@ -67,14 +65,7 @@ class Repertoire(Stateful):
         """Passing conditions, such as dusk's, make way before any that has weights of its own."""
         self.conditions.sort(key=lambda known: (known["weights"] is None, -known["last_seen"]))
         new = Condition(
-            look=look,
-            weights=None,
-            draft=None,
-            frozen_votes=False,
-            frozen=False,
-            marks=marks,
-            rounds=0,
-            last_seen=self.batches,
+            look=look, weights=None, draft=None, frozen=False, marks=marks, rounds=0, last_seen=self.batches
         )
         self.conditions = [*self.conditions[: _MOST_CONDITIONS - 1], new]
         return new
@@ -94,11 +85,13 @@ class Repertoire(Stateful):
         return [self._choose(look, normal=flag) for look, flag in zip(looks, normal, strict=True)]
 
     def _choose(self, look: Tensor, *, normal: bool) -> Choice:
-        if normal:  # a model fitted to this very view is hard to beat on it, and so is one that labelled the frames
-            return Choice(None if self.fixed_view or self.gathered else self.general, proved=True)
+        if normal and self.gathered:
+            return Choice(None, proved=True)
+        if normal:  # a model fitted to this very view is hard to beat on it
+            return Choice(None, proved=True, otherwise=self.general) if self.fixed_view else Choice(self.general, True)
         if condition := self.recognise(look):
             condition["last_seen"] = self.batches
-            return Choice(self.serving(condition), verdict(condition["marks"]), condition["frozen_votes"])
+            return Choice(self.serving(condition), _verdict(condition["marks"]))
         return Choice(None, proved=None) if self.favours_frozen(look) else Choice(self.general, proved=True)
 
     def favours_frozen(self, look: Tensor) -> bool:

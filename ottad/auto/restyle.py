@@ -1,7 +1,7 @@
 """Simulated conditions, drawn afresh for each frame. Each effect maps (1, 3, H, W) in about [0, 1] to the same."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def _gamma(x: Tensor, random: Generator) -> Tensor:
 
 
 def _tones(x: Tensor, random: Generator) -> Tensor:
-    """A tone curve that may even turn back, as infrared does to cloth and leaves. Hues stay."""
+    """A tone curve that may even turn back, as if things were made of other stuff. Hues stay."""
     grey, pieces = x.mean(1, keepdim=True), int(random.integers(3, 7))
     curve = x.new_tensor(np.linspace(0, 1, pieces + 1) + random.normal(0, 0.3, pieces + 1)).clamp_(0, 1)
     place = grey.clamp(0, 0.999) * pieces
@@ -136,11 +136,12 @@ def as_it_is(x: Tensor, _: Generator) -> Tensor:
     return x
 
 
-def at_random(x: Tensor, random: Generator) -> Tensor:
+def at_random(x: Tensor, random: Generator, without: Collection[str] = ()) -> Tensor:
+    effects = [effect for name, effect in EFFECTS.items() if name not in without]
     frames = []
     for frame in x.split(1):
         if random.uniform() > _AS_IT_IS:
-            for effect, chance in EFFECTS.values():
+            for effect, chance in effects:
                 frame = effect(frame, random) if random.uniform() < chance else frame
         frames.append(frame)
     return to_eight_bits(torch.cat(frames))

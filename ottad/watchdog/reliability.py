@@ -4,6 +4,8 @@ from collections import Counter, deque
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+
 from ottad.types import FEW_CLASSES, Light
 
 _BLIND = {
@@ -13,7 +15,7 @@ _BLIND = {
 }
 _WINDOW = 64
 _LEAST_CERTAINTY = 0.15
-_EASY_BAR, _BAR_SLOPE, _HIGHEST_BAR = 0.35, 2.0, 0.95  # as shares of the window's best certainty
+_SHORTFALLS, _BARS = (0.15, 0.25), (0.35, 0.97)  # as shares of the window's best certainty
 _LASTING = 24  # frames
 _SIGHTINGS = 3  # of each of two classes, to show that poor frames can still be told apart
 
@@ -59,7 +61,7 @@ class Reliability:
             return certainty >= _LEAST_CERTAINTY
         best = max(self._certainties)
         shortfall = 1 - fmean(self._certainties) / best
-        return certainty >= best * min(_EASY_BAR + _BAR_SLOPE * shortfall, _HIGHEST_BAR)
+        return certainty >= best * float(np.interp(shortfall, _SHORTFALLS, _BARS))
 
     def _stuck(self, evidence: Evidence, *, sure: bool) -> bool:
         """Some classes look flat in good light, such as bare asphalt, so that counts only when it lasts."""

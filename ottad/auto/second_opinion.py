@@ -1,0 +1,47 @@
+"""The frozen model's vote on what rehearsed weights are unsure of. In mild conditions it is often right."""
+
+from torch import Tensor
+
+from ottad.adapt.state import Stateful
+from ottad.model.backbone import Backbone
+
+_CLEAR_LEAD, _CLOSE_LEAD = 0.8, 0.5  # of the top score over the next
+_FIXED_VIEW_LEAD = 0.98  # there the frozen model is hard to beat, and reuse pays for asking it
+_MOST_CLOSE_SHARE, _SHARE_FRAMES = 0.3, 48
+_SPOT_CHECK_EVERY = 8
+_MOST_MISSES = 4  # in a row. Fewer may be frames of something half in view.
+
+
+class SecondOpinion(Stateful):
+    """A blinded model is sure too. So it may vote against a class only while it names that class on clear cases."""
+
+    def __init__(self, model: Backbone) -> None:
+        self.model = model
+        self.misses = [0] * model.classes
+        self.clear_cases = [0] * model.classes
+        self.close_share = 0.0  # where close calls are common the scene is hard, and it would do worse still
+
+    def revise(self, x: Tensor, logits: Tensor, rows: list[int], passes: int, *, fixed_view: bool) -> None:
+        """Change these rows of `logits` in place, the closest calls first."""
+        top = logits.softmax(1).topk(2)
+        leads, labels = (top.values[:, 0] - top.values[:, 1]).tolist(), top.indices[:, 0].tolist()
+        for row in rows:
+            self.close_share += ((leads[row] < _CLOSE_LEAD) - self.close_share) / _SHARE_FRAMES
+        if self.close_share > _MOST_CLOSE_SHARE:
+            return
+        checks = [row for row in rows if leads[row] >= _CLEAR_LEAD and self._due(labels[row])][:passes]
+        if checks:
+            for row, answer in zip(checks, self.model(x[checks]).logits.argmax(1).tolist(), strict=True):
+                self.misses[labels[row]] = 0 if answer == labels[row] else self.misses[labels[row]] + 1
+        limit = _FIXED_VIEW_LEAD if fixed_view else _CLEAR_LEAD
+        unsure = [row for row in rows if leads[row] < limit and self.misses[labels[row]] < _MOST_MISSES]
+        if unsure := sorted(unsure, key=leads.__getitem__)[: passes - len(checks)]:
+            scores = (logits[unsure].softmax(1) + self.model(x[unsure]).logits.softmax(1)) / 2
+            logits[unsure] = scores.clamp_(min=1e-12).log_()
+
+    def _due(self, label: int) -> bool:
+        """A miss is followed up at once, and a class that it has lost is checked less often."""
+        misses = self.misses[label]
+        self.clear_cases[label] += 1
+        gap = _SPOT_CHECK_EVERY * (4 if misses else 1)
+        return 0 < misses < _MOST_MISSES or self.clear_cases[label] % gap == 1
