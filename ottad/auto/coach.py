@@ -38,7 +38,7 @@ class Coach:
         self._work: Work[None] | None = None
         self._price = 0.0
         self._draft: Weights | None = None
-        self._general_rounds = self._reviewed_at = 0
+        self._general_rounds = self._reviewed_at = self._most_classes = 0
 
     def watch(self, x: Tensor, looks: Tensor) -> None:
         """Keep a run of frames that look unlike any of the site's classes in good conditions."""
@@ -94,18 +94,21 @@ class Coach:
         self._reviewed_at = self.gathering.seen
         if (bank := self.gathering.bank()) is None:
             return None
-        if self.bank is None and self._repertoire.general is not None:  # weights from before a restart
+        known = self._repertoire.covered.cpu()
+        if self.bank is None and torch.equal(bank.covered, known):  # the weights are from before a restart
             self.bank, self._general_rounds = bank, _GENERAL_ROUNDS
-        known = int(self._repertoire.covered.sum())
-        if self.bank and bank.covered.sum() > max(known, int(self.bank.covered.sum())):
-            self._general_rounds = 0
-        return bank if self._general_rounds < _GENERAL_ROUNDS else None
+        classes, most = int(bank.covered.sum()), max(self._most_classes, int(known.sum()))
+        if classes > most:
+            self._most_classes, self._general_rounds = classes, 0
+        return bank if classes >= most and self._general_rounds < _GENERAL_ROUNDS else None
 
     def _generalise(self, rehearsal: Rehearsal) -> Work[None]:
         self._general_rounds += 1
         start = self._draft or self._repertoire.general
         weights = self._draft = yield from rehearsal.train(rehearsal.at_random, _GENERAL_STEPS, start)
-        rival = yield from rehearsal.examine(self._repertoire.general, rehearsal.at_random)
+        # Weights that lack a class can't answer alone, so they are no rival for those that have it.
+        same_classes = torch.equal(rehearsal.bank.covered, self._repertoire.covered.cpu())
+        rival = yield from rehearsal.examine(self._repertoire.general if same_classes else None, rehearsal.at_random)
         if (yield from rehearsal.prove(weights, rehearsal.at_random, rival)) is not None:
             self.bank = rehearsal.bank
             self._repertoire.adopt(weights, rehearsal.bank, gathered=True)

@@ -1,5 +1,6 @@
 """What the stream alone can justify: correct the input, and learn only where many classes are in view."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
+from ottad.adapt.memory import Fifo
 from ottad.auto import symptoms
 from ottad.auto.alignment import Alignment
 from ottad.auto.calibration import Calibration, load_calibration
@@ -20,13 +22,13 @@ from ottad.types import FEW_CLASSES
 
 _UPDATE_SCENES = 8  # different scenes that one update needs
 _PULL = 0.012  # of the way back to the source weights, after each update
+_QUICK_STEPS, _HALVING_STEPS, _SLOWEST = 36, 10, 0.03  # after the quick ones, the pace halves, so weights settle
+_EASED_SHARE, _LETTING_GO_FRAMES = 0.9, 256
 _SAVED_PASSES = 40  # kept back from learning, to diagnose the next change at once
 
 
 class Correcting(Adapter):
-    """Filter frames as a trial on the frozen model advises (`correct`). With a calibration, also align the norm
-    layers on varied scenes (`align`), and take the conditions' bias out of the logits (`debias`).
-    """
+    """The parts of `auto` that need no rehearsal: filters, alignment and debiasing."""
 
     rationed = True
     optimizer, lr, lr_batch = "quick-adam", 6e-3, None
@@ -55,7 +57,7 @@ class Correcting(Adapter):
     def restart(self) -> None:
         super().restart()
         self.site, self.alignment = Site(self.model.classes, self.model.device), Alignment()
-        self.steps = 0
+        self.steps, self.frozen_scores = 0, Fifo(16)
 
     def cost(self, n: int) -> Cost:
         return Cost(n, backward=n if self.calibration else 0)
@@ -72,8 +74,18 @@ class Correcting(Adapter):
             self.saw_frozen(x, seen)
         if update_batch and self.learning and self.affordable(keep=0) >= len(update_batch.logits):
             self.learn(update_batch)
-        elif self.steps and not self.site.unsure:  # conditions have eased, so let go of what they taught
-            self.student.move_toward(self.student.source, min(1.0, len(x) / 256))
+        elif self.steps and not self.site.unsure and self.eased(x):
+            self.student.move_toward(self.student.source, min(1.0, len(x) / _LETTING_GO_FRAMES))
+
+    def eased(self, x: Tensor) -> bool:
+        """Whether the frozen model is sure again too. If only the student is, that is what it has learned."""
+        assert self.calibration is not None
+        if count := int(min(math.ceil(len(x) / 8), max(self.allowance.passes(), 0))):
+            scores = self.model(x[-count:], low_precision=True).logits.softmax(1).amax(1)
+            self.frozen_scores.push(scores.nan_to_num(0))
+        if len(self.frozen_scores) < self.frozen_scores.size:
+            return False
+        return bool(self.frozen_scores.columns[0].mean() > _EASED_SHARE * self.calibration.confidence)
 
     @property
     def learning(self) -> bool:
@@ -144,10 +156,12 @@ class Correcting(Adapter):
         loss = self.alignment.loss(
             self.site.recentred(update_batch.logits, self.calibration), update_batch.stage_features, self.calibration
         )
+        pace = max(0.5 ** (max(self.steps - _QUICK_STEPS, 0) / _HALVING_STEPS), _SLOWEST)
+        self.descent.lr = pace * (self.config.lr or self.lr)
         if self.descent.gather(loss, len(update_batch.logits), at_least=_UPDATE_SCENES):
             self.updates += 1
             self.steps += 1
-            self.student.move_toward(self.student.source, _PULL)
+            self.student.move_toward(self.student.source, pace * _PULL)
 
     def beyond_weights(self) -> list[str]:
         filtered = [f"the input correction `{self.trial.chosen}`"] if self.trial.chosen else []

@@ -5,7 +5,7 @@ from torch import Tensor
 from ottad.adapt.state import Stateful
 from ottad.model.backbone import Backbone
 
-_CLEAR_LEAD, _CLOSE_LEAD = 0.8, 0.5  # of the top score over the next
+_CLEAR_LEAD, _VOTING_LEAD, _CLOSE_LEAD = 0.8, 0.6, 0.5  # of the top score over the next
 _FIXED_VIEW_LEAD = 0.98  # there the frozen model is hard to beat, and reuse pays for asking it
 _MOST_CLOSE_SHARE, _SHARE_FRAMES = 0.3, 48
 _SPOT_CHECK_EVERY = 8
@@ -13,7 +13,7 @@ _MOST_MISSES = 4  # in a row. Fewer may be frames of something half in view.
 
 
 class SecondOpinion(Stateful):
-    """A blinded model is sure too. So it may vote against a class only while it names that class on clear cases."""
+    """A blinded model is sure too. So it votes only while it still names each class on clear cases of it."""
 
     def __init__(self, model: Backbone) -> None:
         self.model = model
@@ -33,8 +33,10 @@ class SecondOpinion(Stateful):
         if checks:
             for row, answer in zip(checks, self.model(x[checks]).logits.argmax(1).tolist(), strict=True):
                 self.misses[labels[row]] = 0 if answer == labels[row] else self.misses[labels[row]] + 1
-        limit = _FIXED_VIEW_LEAD if fixed_view else _CLEAR_LEAD
-        unsure = [row for row in rows if leads[row] < limit and self.misses[labels[row]] < _MOST_MISSES]
+        if max(self.misses) >= _MOST_MISSES:
+            return
+        limit = _FIXED_VIEW_LEAD if fixed_view else _VOTING_LEAD
+        unsure = [row for row in rows if leads[row] < limit]
         if unsure := sorted(unsure, key=leads.__getitem__)[: passes - len(checks)]:
             scores = (logits[unsure].softmax(1) + self.model(x[unsure]).logits.softmax(1)) / 2
             logits[unsure] = scores.clamp_(min=1e-12).log_()

@@ -14,8 +14,8 @@ _BLIND = {
     "invalid": "the model's output is not a number",
 }
 _WINDOW = 64
-_LEAST_CERTAINTY = 0.15
-_SHORTFALLS, _BARS = (0.15, 0.25), (0.35, 0.97)  # as shares of the window's best certainty
+_LEAST_CERTAINTY, _LEAST_CERTAINTY_OF_MANY = 0.15, 0.5
+_SHORTFALLS, _BARS = (0.15, 0.25), (0.5, 0.97)  # as shares of the window's best certainty
 _LASTING = 24  # frames
 _SIGHTINGS = 3  # of each of two classes, to show that poor frames can still be told apart
 
@@ -57,8 +57,10 @@ class Reliability:
         chance = 1 / max(self._classes, 2)
         certainty = (score - chance) / (1 - chance)
         self._certainties.append(certainty)
-        if certainty < _LEAST_CERTAINTY or self._classes > FEW_CLASSES:
-            return certainty >= _LEAST_CERTAINTY
+        if self._classes > FEW_CLASSES:
+            return certainty >= _LEAST_CERTAINTY_OF_MANY
+        if certainty < _LEAST_CERTAINTY:
+            return False
         best = max(self._certainties)
         shortfall = 1 - fmean(self._certainties) / best
         return certainty >= best * float(np.interp(shortfall, _SHORTFALLS, _BARS))

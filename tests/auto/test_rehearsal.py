@@ -77,6 +77,11 @@ def test_with_no_calibration_it_rehearses_its_own_days(model):
     assert np.array_equal(tops(play(engine, day[0])), frozen_tops(model, day))
     assert accuracy(engine, yard.night(96, seed=7)) > 0.9
 
+    restarted = engine_for(model, budget__compute_ratio=4)
+    restarted.restore(engine.adapter.state_dict())
+    play(restarted, yard.day(320, classes=(0, 1))[0])  # a day with no walker must not unlearn walkers
+    assert restarted.activity()[0] == "idle" and accuracy(restarted, yard.night(96, seed=7)) > 0.9
+
 
 @pytest.mark.parametrize("spoil", [lambda f: f // 10, lambda f: f // 8 + 170, lambda f: f[..., :1].repeat(3, 2)])
 def test_a_start_at_night_in_fog_or_in_infrared_is_not_taken_for_normal(model, spoil):
