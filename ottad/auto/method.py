@@ -64,6 +64,7 @@ class Auto(Correcting):
             yield from super().step(x, learn)
             return
         looks = look.measure(x)
+        self.second_opinion.notice(looks[-1] / self.repertoire.normal.steps)
         serving = Serving(self.model, self.repertoire, x, self.repertoire.choose(looks))
         yield serving.answer(self.second_opinion, self.allowance.passes(), version=self.updates + 1)
         self.coach.watch(x, looks)
