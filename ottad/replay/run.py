@@ -60,7 +60,7 @@ def open_stream(data: Path, model: Backbone, config: Config) -> Stream:
 class Replay:
     def __init__(self, model: Backbone, config: Config, stream: Stream, frozen: FrozenAnswers | None = None) -> None:
         self._model, self._config, self._stream = model, config, stream
-        self.frozen: FrozenAnswers = frozen or {}
+        self.frozen: FrozenAnswers = {} if frozen is None else frozen
         self.engine = Engine(model, config)
         self._domains: dict[tuple[int, str], scores.Tally] = defaultdict(scores.Tally)
         self._classes: dict[int, scores.Tally] = defaultdict(scores.Tally)
