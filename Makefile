@@ -1,14 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+GPU_TESTS := tests/model/test_cuda.py tests/methods/test_every_method.py tests/test_watchdog.py \
+	tests/auto/test_rehearsal.py tests/auto/test_reliability.py
 
-.PHONY: demo test lint install
+.PHONY: demo test gpu lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/ottad demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+# With the Python at hand, since a GPU's torch is often its vendor's.
+gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
+	$(PYTHON) -m pytest -n 4 --dist loadfile $(GPU_TESTS) $(PYTEST_ARGS)
+	$(PYTHON) -m tools.gpu
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

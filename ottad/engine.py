@@ -32,8 +32,10 @@ log = logging.getLogger(__name__)
 def open_model(config: Config) -> Backbone:
     """Check the method, tune the process, and load the model."""
     methods.find(config.adapt.method).checked_options(config.adapt)
-    runtime.tune_process(config.model.threads, tight_memory=config.budget.memory_mb is not None)
+    tight_memory = config.budget.memory_mb is not None
+    runtime.tune_process(runtime.pick_device(config.model.device), config.model.threads, tight_memory=tight_memory)
     model = Backbone.load(config.model)
+    model.graphs.enabled &= not tight_memory  # their working memory is never given back
     where = f"{model.device} in {model.precision}, with {torch.get_num_threads()} threads"
     log.info("%s (%d classes) runs on %s", model.name, model.classes, where)
     return model

@@ -83,7 +83,7 @@ def vit():
     from ottad.config.schema import ModelConfig
     from ottad.model.backbone import Backbone
 
-    return Backbone.load(ModelConfig(name=support.VIT, device="cpu"))
+    return Backbone.load(ModelConfig(name=support.VIT))
 
 
 @pytest.fixture(scope="session")

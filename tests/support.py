@@ -56,7 +56,7 @@ def toy_model(norm="layer", classes=10, **config):
     from ottad.config.schema import ModelConfig
     from ottad.model.backbone import Backbone
 
-    return Backbone(toy_net(norm, classes), ModelConfig(**{"name": "toy", "device": "cpu"} | config))
+    return Backbone(toy_net(norm, classes), ModelConfig(**{"name": "toy"} | config))
 
 
 def save_toy(folder, labels=LABELS):

@@ -47,7 +47,7 @@ def shaken(frames: list[Pixels], random: np.random.Generator) -> list[Pixels]:
 def with_head(weight: torch.Tensor, bias: torch.Tensor) -> Backbone:
     net = timm.create_model(VIT, pretrained=True, num_classes=len(weight))
     net.head.load_state_dict({"weight": weight, "bias": bias})
-    return Backbone(net, ModelConfig(device="cpu"))
+    return Backbone(net, ModelConfig())
 
 
 def alone(model: Backbone, photos: Photos, random: np.random.Generator) -> Iterator[Case]:
@@ -78,10 +78,10 @@ def conditions(model: Backbone, photos: Photos, random: np.random.Generator) -> 
     clear = [photos.one(number) for number in numbers]
     foggy = [spoiled(photos, [number], "fog", int(random.integers(1, 6)))[0] for number in numbers]
     features = torch.cat([model(model.to_images(frames[:80])).features for frames in (clear, foggy)])
-    optimizer = torch.optim.AdamW((head := nn.Linear(features.shape[1], 2)).parameters(), 0.003)
+    optimizer = torch.optim.AdamW((head := nn.Linear(features.shape[1], 2, device=model.device)).parameters(), 0.003)
     for _ in range(100):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(head(features), torch.arange(160) // 80).backward()
+        nn.functional.cross_entropy(head(features), torch.arange(160, device=model.device) // 80).backward()
         optimizer.step()
     fitted, places = with_head(head.weight, head.bias), np.arange(320)
     for name, labels in {

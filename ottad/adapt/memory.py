@@ -107,5 +107,6 @@ class Supports(Stateful):
 
     def means(self) -> Tensor:
         """(classes, width). A class with no supports has zeros."""
-        sums = self.features.new_zeros(self.classes, self.features.shape[1]).index_add_(0, self.labels, self.features)
-        return sums / self.labels.bincount(minlength=self.classes).clamp(min=1)[:, None]
+        labels, rows = self.labels.sort(stable=True)
+        starts = torch.searchsorted(labels, torch.arange(self.classes, device=labels.device))
+        return functional.embedding_bag(rows, self.features, starts)  # `index_add` has no fixed order on a GPU

@@ -80,7 +80,9 @@ class ModelConfig(Section):
     precision: Literal["auto", "float32", "mixed"] = key(
         "auto", "`auto` is mixed on CUDA. A CPU with bfloat16 uses it for gradients and for corrected frames."
     )
-    threads: Count | None = key(None, "Compute threads. Default: the physical cores at hand.", le=1024)
+    threads: Count | None = key(
+        None, "Compute threads. Default: the physical cores at hand, or 1 beside a GPU.", le=1024
+    )
 
 
 def _as_written(schema: dict[str, Any]) -> None:

@@ -198,6 +198,7 @@ class Service:
             self._replan(smaller, "more memory is in use than was planned")
 
     def _shrink(self, batch: Batch) -> None:
+        self.model.graphs.clear()
         runtime.release_memory()
         plan, half = self.fit.plan, len(batch.frames) // 2
         size = plan.batch if batch.learn else max(half, 1)

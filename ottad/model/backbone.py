@@ -17,6 +17,7 @@ from ottad.config.schema import ModelConfig
 from ottad.model import norms, runtime, vit
 from ottad.model.flops import count_flops
 from ottad.model.folding import Folding
+from ottad.model.graphs import Graphs
 from ottad.model.kernels import Kernels
 from ottad.model.labels import class_names
 from ottad.model.loading import load_network
@@ -57,6 +58,7 @@ class Backbone:
         self._subset: Tensor | None = None
         self._backward_flops: dict[frozenset[str], int] = {}
         self._slots = {name: self._slot(name) for name in self.source}
+        self.graphs = Graphs(self.device)
         self._folding = Folding()
         self._norms = norms.BatchNorms(net, self._folding.absorbs)
         self._kernels = Kernels(net, enabled=runtime.has_avx512(self.device), gradient_type=self._half or torch.float32)
@@ -96,6 +98,7 @@ class Backbone:
         """Drop the other logits before any softmax, as ImageNet-R asks."""
         self._subset = torch.tensor(indexes, device=self.device)
         self.aliases = [self.aliases[index] for index in indexes]
+        self.graphs.clear()
 
     def head(self) -> tuple[Tensor, Tensor]:
         """The classifier's weight, (classes, width), and bias."""
@@ -128,8 +131,14 @@ class Backbone:
         weights, count = weights or {}, len(images)
         half = self._half is not None and (low_precision or self._always_half)
         self._folding.active = not (weights or half or grad or statistics.mix)
+
+        def run(inputs: Sequence[Tensor]) -> Pass:
+            return self._run(inputs[0], dict(zip(weights, inputs[1:], strict=True)), statistics, stage_features)
+
+        kind, inputs = (*weights, statistics, stage_features, half), [images, *weights.values()]
         with torch.set_grad_enabled(grad), torch.autocast(self.device.type, self._half, half, cache_enabled=False):
-            result = self._run(images, weights, statistics, stage_features)
+            # Tracked statistics are written in place, and a graph would write to its own copy.
+            result = run(inputs) if statistics.track else Pass(*self.graphs(kind, run, inputs))
         self.flops += count * self.forward_flops
         if result.features.requires_grad:
             cost = count * self.backward_flops([name for name, value in weights.items() if value.requires_grad])

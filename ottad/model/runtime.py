@@ -31,8 +31,10 @@ def cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def tune_process(threads: int | None, *, tight_memory: bool) -> None:
-    torch.set_num_threads(threads or min(cores(), _DEFAULT_THREADS))
+def tune_process(device: torch.device, threads: int | None, *, tight_memory: bool) -> None:
+    """Beside a GPU, the CPU's sums are too small to share out. cuDNN's attention is compiled for each batch size."""
+    torch.set_num_threads(threads or (1 if device.type == "cuda" else min(cores(), _DEFAULT_THREADS)))
+    torch.backends.cuda.enable_cudnn_sdp(False)
     tune_allocator(tight_memory=tight_memory)
 
 
@@ -68,8 +70,8 @@ def cached_gpu_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Jetsons report it as an NVML assertion, and the CPU allocator as a plain RuntimeError."""
-    signs = ("NVML_SUCCESS", "can't allocate memory")
+    """Jetsons report it as an NVML assertion. The CPU allocator, the driver and its libraries have their own words."""
+    signs = ("NVML_SUCCESS", "can't allocate memory", "CUDA error: out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 

@@ -13,7 +13,7 @@ def yard_name(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(yard_name):
-    return Backbone.load(ModelConfig(name=yard_name, device="cpu"))
+    return Backbone.load(ModelConfig(name=yard_name))
 
 
 @pytest.fixture(scope="session")

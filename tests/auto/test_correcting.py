@@ -42,8 +42,8 @@ def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears(vit, calibrat
     assert gain(vit, said, *fog) > 25 and engine.activity()[0] == "learning" and not engine.rollbacks
     assert engine.adapter.beyond_weights()[0] == "the input correction `dehaze`"
 
-    dark = engine.predict(covered := torch.rand(4, 3, 224, 224) / 64, ["black"] * 4)
-    assert not any(note.correction for note in dark.notes) and torch.equal(dark.logits, vit(covered).logits)
+    dark = engine.predict(covered := torch.rand(4, 3, 224, 224, device=vit.device) / 64, ["black"] * 4)
+    assert not any(note.correction for note in dark.notes) and torch.equal(dark.logits, vit(covered).logits.cpu())
     assert np.array_equal(tops(play(engine, clear[0]))[16:], frozen_tops(vit, clear[0])[16:])
     assert engine.activity() == ("idle", "frames look normal")
 
@@ -72,7 +72,7 @@ def test_with_no_budget_it_is_the_frozen_model(vit, calibration, fog):
 
 @pytest.mark.parametrize("labels", [["a", "b"], ["clear", "Foggy"]])
 def test_a_model_that_tells_fog_from_clear_keeps_its_evidence(vit, fog, clear, labels):
-    features = vit(vit.to_images(clear[0][:48] + fog[0][:48])).features
+    features = vit(vit.to_images(clear[0][:48] + fog[0][:48])).features.cpu()
     net = timm.create_model(VIT, pretrained=True, num_classes=2)
     net.pretrained_cfg["label_names"] = labels
     optimizer = torch.optim.Adam(net.head.parameters(), 0.01)
@@ -80,7 +80,7 @@ def test_a_model_that_tells_fog_from_clear_keeps_its_evidence(vit, fog, clear, l
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(net.head(features), torch.arange(96) // 48).backward()
         optimizer.step()
-    model = Backbone(copy.deepcopy(net), ModelConfig(device="cpu"))
+    model = Backbone(copy.deepcopy(net), ModelConfig())
     engine, frames = Engine(model, configured()), fog[0][48:112]
     assert (tops(play(engine, frames)) == 1).mean() >= (frozen_tops(model, frames) == 1).mean() > 0.9
     assert engine.activity()[0] == "held back"
@@ -113,10 +113,10 @@ def test_its_state_survives_saving(vit, calibration, fog):
 
 def damaged(x, kind):
     random = torch.Generator().manual_seed(0)
-    dice = torch.rand(x.shape, generator=random)
+    dice, noise = (draw(x.shape, generator=random).to(x.device) for draw in (torch.rand, torch.randn))
     return {
         "stretch": 0.4 + x / 10,
-        "denoise": (x + 0.15 * torch.randn(x.shape, generator=random)).clamp(0, 1),
+        "denoise": (x + 0.15 * noise).clamp(0, 1),
         "despeckle": x.where(dice > 0.1, (dice > 0.05).float()),
         "smooth": x[..., 2::4, 2::4].repeat_interleave(4, 2).repeat_interleave(4, 3),
     }[kind]

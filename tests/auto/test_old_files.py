@@ -16,7 +16,7 @@ FOLDER = Path(__file__).parent / "version1"
 
 
 def test_a_version_1_calibration_opens_whole(tmp_path):
-    model, path = toy_model(classes=3), tmp_path / "calibration.safetensors"
+    model, path = toy_model(classes=3, device="cpu"), tmp_path / "calibration.safetensors"
     stored = load_file(FOLDER / path.name)
     with safe_open(FOLDER / path.name, "pt") as file:  # the toy's last digits differ between processors
         save_file(stored, path, file.metadata() | {"fingerprint": model.fingerprint})
@@ -26,7 +26,7 @@ def test_a_version_1_calibration_opens_whole(tmp_path):
 
 
 def test_a_version_1_state_opens_whole():
-    model = toy_model(classes=3)
+    model = toy_model(classes=3, device="cpu")
     expected = owner(model, configured(adapt__calibration=str(FOLDER / "calibration.safetensors")).adapt)
     state = Store(FOLDER, {key: expected[key] for key in ("method", "settings")}).load("state")
     engine = Engine(model, configured())

@@ -22,7 +22,7 @@ def accuracy(engine, stream):
 
 
 def frozen_tops(model, stream):
-    return model(model.to_images(stream[0])).logits.argmax(1).numpy()
+    return model(model.to_images(stream[0])).logits.argmax(1).cpu().numpy()
 
 
 def frozen_accuracy(model, stream):

@@ -31,7 +31,7 @@ def test_every_frame_of_every_file_arrives_once_and_in_order(daemon, tmp_path):
     assert sorted(top.label for top in first.top) == sorted(LABELS) and first.top[0].score >= first.top[1].score
     final = run.statuses()[-1].sources["stills"]
     assert (final.read, final.published, final.drops) == (12, 11, {"bad_image": 1})
-    assert "5.png" in run.log and "runs on cpu" in run.log
+    assert "5.png" in run.log and "runs on " in run.log
     validator = jsonschema.Draft202012Validator(json.loads(cli("schema", "messages")))
     kinds = {message.family: message for message in run.messages}
     assert kinds.keys() >= {"prediction", "change", "status"}
@@ -124,7 +124,7 @@ def test_a_budget_that_cannot_be_met_is_refused_with_one_that_can(toy):
 
 def test_memory_stays_under_its_budget_while_it_updates(daemon, tmp_path):
     config = {
-        "model": {"name": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"},
+        "model": {"name": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "device": "cpu"},
         "sources": [write_clip(tmp_path / "a.avi", 160)],
     }
     run = daemon(config | TENT | {"budget": {"max_batch": 128, "max_wait_ms": 2000, "memory_mb": 1500}})
@@ -161,11 +161,18 @@ cli.main()
 """
 
 
-@pytest.mark.parametrize("error", ["torch.OutOfMemoryError()", "RuntimeError('CUDA error: an illegal memory access')"])
+@pytest.mark.parametrize(
+    "error",
+    [
+        "torch.OutOfMemoryError()",
+        "RuntimeError('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`')",
+        "RuntimeError('CUDA error: an illegal memory access')",
+    ],
+)
 def test_out_of_memory_shrinks_and_a_poisoned_device_exits(daemon, tmp_path, error):
     config = {"sources": [write_clip(tmp_path / "a.avi", 64)], "budget": {"max_wait_ms": 5000}} | TENT
     run = daemon(config, launcher=[sys.executable, "-c", FAULTY.format(error=error)])
-    if "OutOfMemory" in error:
+    if "illegal" not in error:
         assert run.finish() == 0, run.log
         assert [p.frame for p in run.predictions()] == list(range(64))
         assert len(run.events("shrunk")) == 2 and not run.events("rollback") and run.predictions()[-1].model_version

@@ -42,7 +42,7 @@ def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
 
     cli("export", tmp_path / "out", "--config", second.file)
     settings = load_config(second.file)
-    model = Backbone.load(settings.model)
+    model = Backbone.load(settings.model.model_copy(update={"device": "cpu"}))
     x, exported = model.to_images(pictures(8)), timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True).eval()
     adapted = saved_engine(model, settings, "a").adapter.logits(x)
     assert torch.allclose(exported(2 * x - 1), adapted, atol=1e-4) and not torch.allclose(

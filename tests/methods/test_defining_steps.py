@@ -23,7 +23,7 @@ LR = 0.05
 
 @pytest.fixture
 def model():
-    return toy_model(precision="float32")
+    return toy_model(device="cpu", precision="float32")
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def test_rotta_memory_evicts_from_the_largest_class_and_keeps_surer_frames():
 
 @pytest.mark.parametrize("name", ["rotta", "i-rotta"])
 def test_rotta_moves_its_statistics_only_when_it_rehearses(name):
-    model, net = toy_model("batch", precision="float32"), toy_net("batch")
+    model, net = toy_model("batch", device="cpu", precision="float32"), toy_net("batch")
     method, x = adapter(model, name, memory=8), model.to_images(pictures(8))
     step(method, x[:7])
     assert method.updates == 0 and torch.equal(method.teacher.stored["bn1.running_mean"], net.bn1.running_mean)

@@ -116,7 +116,7 @@ def test_rollback_then_source_output_and_no_trace(model, name):
     play(engine, pictures(24, seed=1), 8)
     engine.rollback()
     (answers,) = play(engine, frames)
-    assert torch.equal(answers.logits, model(model.to_images(frames)).logits)
+    assert torch.equal(answers.logits, model(model.to_images(frames)).logits.cpu())
     assert [note.version for note in answers.notes] == [0] * 8
     now, fresh = (tensors(each.adapter.state_dict()) for each in (engine, engine_for(model, name)))
     assert len(now) == len(fresh) and all(map(torch.equal, now, fresh))

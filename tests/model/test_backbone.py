@@ -54,7 +54,7 @@ def test_logits_and_gradients_are_timms(name):
 @pytest.mark.parametrize("which", ["norm", "all"])
 def test_cheaper_gradients_are_close_and_leave_predictions_exact(norm, which):
     def gradient_and_logits(precision):
-        model = toy_model(norm, precision=precision)
+        model = toy_model(norm, device="cpu", precision=precision)
         weights = {key: model.source[key].clone().requires_grad_() for key in norms.trainable_names(model.net, which)}
         logits = model(model.to_images(pictures(8)), weights, grad=True).logits
         grads = torch.autograd.grad(logits.square().sum(), list(weights.values()))
