@@ -16,9 +16,10 @@ from ottad.auto.conditions import Novelty
 from ottad.auto.corrections import names_conditions
 from ottad.auto.rehearsal import Rehearsal, finish
 from ottad.auto.site import variety
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import SourceConfig
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone, Weights
+from ottad.model.network import Weights
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck

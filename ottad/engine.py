@@ -15,10 +15,10 @@ from ottad.adapt.state import Tree, tensors
 from ottad.answers import Answers, Note
 from ottad.auto.calibration import load_calibration
 from ottad.auto.look import Normal
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import Config
 from ottad.errors import UsageError
 from ottad.model import runtime
-from ottad.model.backbone import Backbone
 from ottad.types import FrameHealth
 from ottad.view import View
 from ottad.watchdog.detectors import SETTLING_PROBES, Probe

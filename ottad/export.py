@@ -5,13 +5,13 @@ from pathlib import Path
 
 from safetensors.torch import save
 
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import Config
 from ottad.daemon.lanes import lane_name
 from ottad.daemon.store import Store, UnusableStateError, owner
 from ottad.engine import Engine
 from ottad.errors import UsageError, suggest
 from ottad.files import write_atomically
-from ottad.model.backbone import Backbone
 
 _ORIGINS = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "label_names", "label_descriptions")
 

@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ottad.backends.backbone import Backbone
 from ottad.config.loader import load_config
 from ottad.engine import Engine
 from ottad.errors import UsageError
 from ottad.model import runtime
-from ottad.model.backbone import Backbone
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck
 from ottad.types import FrameHealth, Pixels

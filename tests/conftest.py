@@ -80,8 +80,8 @@ def daemon(short_path, toy):
 
 @pytest.fixture(scope="session")
 def vit():
+    from ottad.backends.backbone import Backbone
     from ottad.config.schema import ModelConfig
-    from ottad.model.backbone import Backbone
 
     return Backbone.load(ModelConfig(name=support.VIT))
 

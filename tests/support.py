@@ -53,8 +53,8 @@ def toy_net(norm="layer", classes=10):
 
 
 def toy_model(norm="layer", classes=10, **config):
+    from ottad.backends.backbone import Backbone
     from ottad.config.schema import ModelConfig
-    from ottad.model.backbone import Backbone
 
     return Backbone(toy_net(norm, classes), ModelConfig(**{"name": "toy"} | config))
 

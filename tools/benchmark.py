@@ -26,12 +26,12 @@ from tabulate import tabulate
 from torch import nn
 
 from ottad import Prediction
+from ottad.backends.kernels import PackedLinear
 from ottad.bench import Step, engine_step, on_pixels, plain_loop, race
 from ottad.calibrate import calibrate
 from ottad.config.loader import load_config
 from ottad.demo.show import listen_to_daemon
 from ottad.engine import Engine, open_model
-from ottad.model.kernels import PackedLinear
 from ottad.replay.run import open_stream
 from ottad.stream.geometry import Cutter
 from tools.common import FILE, rate_of

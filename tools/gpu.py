@@ -12,11 +12,11 @@ from tabulate import tabulate
 
 from ottad.auto import look
 from ottad.auto.bank import Bank
+from ottad.backends.backbone import Backbone
 from ottad.bench import Step, engine_step, on_pixels, plain_loop, race
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.model import norms, runtime
-from ottad.model.backbone import Backbone
 from ottad.types import Pixels
 from tests.support import configured, pictures
 

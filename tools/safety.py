@@ -17,10 +17,10 @@ import torch
 from imagecorruptions import corrupt
 from torch import nn
 
+from ottad.backends.backbone import Backbone
 from ottad.calibrate import calibrate
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine, open_model
-from ottad.model.backbone import Backbone
 from ottad.replay.samples import CORRUPTIONS
 from ottad.types import Pixels
 from tests.support import VIT, Photos, configured, play, tops

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import click
 
+from ottad.backends.backbone import Backbone
 from ottad.calibrate import calibrate
 from ottad.engine import open_model
-from ottad.model.backbone import Backbone
 from ottad.replay.layouts import read_dataset
 from ottad.replay.protocols import Stream
 from ottad.replay.run import FrozenAnswers, Replay

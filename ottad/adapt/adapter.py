@@ -12,10 +12,10 @@ from ottad.adapt.allowance import Allowance
 from ottad.adapt.optim import Descent
 from ottad.adapt.state import Stateful, Tree
 from ottad.adapt.weights import Student, WeightSet
+from ottad.backends.backbone import Backbone
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
 from ottad.model import norms
-from ottad.model.backbone import Backbone
 from ottad.watchdog.detectors import Probe
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ottad.model.backbone import Backbone
+from ottad.backends.backbone import Backbone
 
 ADVANCE_FRAMES = 256
 """The extra share of this many frames is lent at the start, so that a start in fog is diagnosed at once."""

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ottad.adapt.state import Stateful
+from ottad.backends.backbone import Backbone
+from ottad.backends.eager import Pass
 from ottad.model import norms
-from ottad.model.backbone import Backbone, Pass
 
 
 class WeightSet(Stateful):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ottad.auto.bank import Bank
 from ottad.auto.look import Normal
+from ottad.backends.backbone import Backbone
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone, Weights
+from ottad.model.network import Weights
 
 FORMAT = "ottad-calibration"
 VERSION = "2"

@@ -12,7 +12,8 @@ from ottad.auto.gathering import Gathering
 from ottad.auto.matching import Match
 from ottad.auto.rehearsal import Rehearsal, Work, better
 from ottad.auto.repertoire import NEAR, Condition, Repertoire
-from ottad.model.backbone import Backbone, Weights
+from ottad.backends.backbone import Backbone
+from ottad.model.network import Weights
 
 Task = Literal["waiting", "rehearsing good frames", "examining a new condition", "rehearsing a condition"]
 

@@ -15,9 +15,9 @@ from ottad.auto.calibration import Calibration, load_calibration
 from ottad.auto.conditions import Conditions, Novelty, Persistence
 from ottad.auto.corrections import Trial, names_conditions
 from ottad.auto.site import Site
+from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
 from ottad.model import norms
-from ottad.model.backbone import Pass
 from ottad.types import FEW_CLASSES
 
 _UPDATE_SCENES = 8  # different scenes that one update needs

@@ -11,7 +11,7 @@ from torch import Tensor
 from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Stateful
 from ottad.auto import filters, symptoms
-from ottad.model.backbone import Backbone
+from ottad.backends.backbone import Backbone
 from ottad.types import FEW_CLASSES
 
 

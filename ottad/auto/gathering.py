@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottad.auto import look
 from ottad.auto.bank import Bank
-from ottad.model.backbone import Pass
+from ottad.backends.eager import Pass
 
 MOST_FRAMES = 192
 _LEAST_SEEN = 128

@@ -12,8 +12,8 @@ from ottad.auto.corrections import names_conditions
 from ottad.auto.repertoire import Repertoire
 from ottad.auto.second_opinion import SecondOpinion
 from ottad.auto.serving import Serving
+from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
-from ottad.model.backbone import Pass
 from ottad.types import FEW_CLASSES
 from ottad.watchdog.detectors import Probe
 

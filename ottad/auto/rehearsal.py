@@ -16,8 +16,10 @@ from torch.nn import functional
 from ottad.adapt.optim import Descent
 from ottad.auto import restyle
 from ottad.auto.bank import Bank
+from ottad.backends.backbone import Backbone
+from ottad.backends.eager import Pass
 from ottad.model import norms
-from ottad.model.backbone import Backbone, Pass, Weights
+from ottad.model.network import Weights
 
 Result = TypeVar("Result")
 Work = Generator[float, None, Result]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ottad.adapt.state import Stateful
 from ottad.auto.bank import Bank
 from ottad.auto.look import Normal, daylight
-from ottad.model.backbone import Weights
+from ottad.model.network import Weights
 
 NEAR = 1.5  # in steps of a site's looks: frames this close are in the same condition
 _MOST_CONDITIONS = 12

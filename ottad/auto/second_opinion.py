@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ottad.adapt.state import Stateful
 from ottad.auto.repertoire import NEAR
-from ottad.model.backbone import Backbone
+from ottad.backends.backbone import Backbone
 
 _CLEAR_LEAD, _VOTING_LEAD, _CLOSE_LEAD = 0.8, 0.6, 0.5  # of the top score over the next
 _FIXED_VIEW_LEAD = 0.98  # there the frozen model is hard to beat, and reuse pays for asking it

@@ -5,7 +5,8 @@ from torch import Tensor
 from ottad.adapt.adapter import Output
 from ottad.auto.repertoire import Choice, Repertoire
 from ottad.auto.second_opinion import SecondOpinion
-from ottad.model.backbone import Backbone, Pass
+from ottad.backends.backbone import Backbone
+from ottad.backends.eager import Pass
 
 _SURE_SCORE = 0.9
 

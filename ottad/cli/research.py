@@ -117,8 +117,8 @@ def list_methods(name: str | None) -> None:
         return
     import timm
 
+    from ottad.backends.backbone import Backbone
     from ottad.config.schema import AdaptConfig, BudgetConfig, ModelConfig
-    from ottad.model.backbone import Backbone
 
     model, rows, frames = Backbone(timm.create_model(SMALL_MODEL), ModelConfig(device="cpu")), [], 64
     for each in methods.names():

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 
 from ottad.adapt.state import Tree
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import Config
 from ottad.daemon.store import Store, UnusableStateError, owner
 from ottad.engine import Engine
-from ottad.model.backbone import Backbone
 
 SHARED = "+shared"  # no source can have this name
 

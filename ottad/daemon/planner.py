@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 
 from ottad.adapt.state import tensors
+from ottad.backends import footprint
+from ottad.backends.backbone import Backbone
 from ottad.config import uris
 from ottad.config.schema import Config
 from ottad.daemon import memory
 from ottad.engine import Engine
 from ottad.errors import OttadError, UsageError
-from ottad.model import footprint, runtime
-from ottad.model.backbone import Backbone
+from ottad.model import runtime
 from ottad.stream.scheduler import WINDOW_S, Plan, Scheduler
 
 _DECODER_BYTES = 110e6  # a process with Python, OpenCV and a 1080p decoder

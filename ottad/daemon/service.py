@@ -9,6 +9,7 @@ from concurrent.futures import TimeoutError as StillBusyError
 from dataclasses import replace
 from typing import Any
 
+from ottad.backends.backbone import Backbone
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
 from ottad.config.schema import Config
 from ottad.daemon import notify
@@ -17,7 +18,6 @@ from ottad.daemon.outputs import Outputs
 from ottad.daemon.planner import Fit, Planner
 from ottad.errors import OttadError, suggest
 from ottad.model import runtime
-from ottad.model.backbone import Backbone
 from ottad.stream.inbox import Inbox
 from ottad.stream.readers import Reader
 from ottad.stream.scheduler import Batch, Scheduler

@@ -12,9 +12,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ottad.adapt.state import Tree
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import AdaptConfig
 from ottad.files import write_atomically
-from ottad.model.backbone import Backbone
 
 FORMAT = "ottad-state"
 VERSION = "1"

@@ -8,8 +8,8 @@ from ottad.adapt import augment, losses
 from ottad.adapt.adapter import Cost, Output, Steps
 from ottad.adapt.memory import Fifo, nearest
 from ottad.adapt.taught import Intransigent, Taught
+from ottad.backends.eager import Pass
 from ottad.config.schema import Count, Switch, Whole
-from ottad.model.backbone import Pass
 from ottad.model.norms import Statistics
 
 

@@ -1,1 +1,1 @@
-"""The network: loading it, running it fast, and counting what that costs."""
+"""What a network is, and how it is loaded."""

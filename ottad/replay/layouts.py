@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ottad.backends.backbone import Backbone
 from ottad.config import tables
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone
 from ottad.replay.manifest import LIMIT_MB, image_sample, read_manifest
 from ottad.replay.samples import CORRUPTIONS, Dataset, Domain, Labels, Sample, fixed
 from ottad.stream import images

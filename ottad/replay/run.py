@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 from ottad.adapt.allowance import ADVANCE_FRAMES
 from ottad.answers import Answers
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import Config
 from ottad.engine import Engine
 from ottad.errors import UsageError
 from ottad.model import runtime
-from ottad.model.backbone import Backbone
 from ottad.replay import scores
 from ottad.replay.corrupt import corrupted
 from ottad.replay.layouts import read_dataset

@@ -1,7 +1,7 @@
 import pytest
 
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
-from ottad.model.backbone import Backbone
 from tests import yard
 from tests.support import cli, write_images
 

@@ -9,10 +9,10 @@ import torch
 
 from ottad.auto import filters
 from ottad.auto.calibration import load_calibration
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone
 from tests.support import VIT, cli, configured, pictures, play, tops, toy_model, write_clip
 
 

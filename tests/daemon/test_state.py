@@ -8,11 +8,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from ottad.backends.backbone import Backbone
 from ottad.config.loader import load_config
 from ottad.daemon.lanes import Lanes
 from ottad.daemon.store import Store
 from ottad.export import saved_engine
-from ottad.model.backbone import Backbone
 from tests.support import LABELS, MjpegCamera, cli, configured, pictures, play, toy_model, write_clip
 
 TENT = {"adapt": {"method": "tent", "lr": 0.003}}

@@ -5,9 +5,9 @@ import csv
 import numpy as np
 import pytest
 
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
-from ottad.model.backbone import Backbone
 from tests.support import VIT, configured, play, tops
 
 PAIRS = [(VIT, name) for name in ("source", "tent", "eta", "sar", "roid", "cmf", "lame")]

@@ -6,10 +6,10 @@ import torch
 from fvcore.nn import FlopCountAnalysis
 from torch import nn
 
+from ottad.backends.backbone import Backbone
+from ottad.backends.flops import count_flops
 from ottad.config.schema import ModelConfig
 from ottad.model import norms
-from ottad.model.backbone import Backbone
-from ottad.model.flops import count_flops
 from tests.support import pictures, toy_model
 
 FAMILIES = ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224", "test_vit3", "resnet18", "convnext_atto"]
@@ -107,3 +107,20 @@ def test_batch_statistics_fall_back_where_there_is_no_variance():
     model = toy_model("batch")  # its last stage is 1 by 1
     for frames in (pictures(1), pictures(1) * 4):
         assert model(model.to_images(frames), None, norms.BATCH).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("norm", ["layer", "batch"])
+def test_a_call_during_another_sees_only_its_own_weights(norm):
+    model = toy_model(norm)
+    x, inner = model.to_images(pictures(3)), []
+    weights = {key: 2 * model.source[key] for key in norms.trainable_names(model.net, "norm")}
+    expected = model(x).logits, model(x, weights, norms.BATCH).logits
+
+    def interrupt(*_):
+        hook.remove()
+        inner.append(model(x).logits)
+
+    hook = nn.modules.module.register_module_forward_hook(interrupt)
+    outer = model(x, weights, norms.BATCH).logits
+    assert torch.equal(inner[0], expected[0]) and torch.equal(outer, expected[1])
+    assert not any("forward" in vars(module) for module in model.net.modules())

@@ -5,10 +5,10 @@ import timm
 import torch
 
 from ottad import methods
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.model import norms
-from ottad.model.backbone import Backbone
 from tests.support import configured, pictures, play, tops, toy_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -85,6 +85,6 @@ def test_a_learning_step_replays_its_forward_and_backward_passes():
     model = toy_model(device="cuda")
     engine = Engine(model, configured(adapt__method="tent", watchdog__enabled=False))
     play(engine, pictures(64))
-    with model.net.register_forward_hook(lambda *_: pytest.fail("the network ran in Python")):
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: pytest.fail("the network ran in Python")):
         play(engine, pictures(64, seed=1))
     assert engine.updates == 8

@@ -7,9 +7,9 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
-from ottad.model.backbone import Backbone
 from ottad.model.labels import read_labels
 from ottad.model.loading import load_network
 from tests.support import LABELS, save_toy

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ottad.model.kernels import is_plain_convolution
+from ottad.backends.kernels import is_plain_convolution
 
 _onednn = torch.ops.mkldnn
 

@@ -1,6 +1,7 @@
 """Passes recorded as CUDA graphs. A small batch takes a GPU less time to compute than Python takes to launch it."""
 
 import logging
+import threading
 import warnings
 import weakref
 from collections import Counter
@@ -31,6 +32,7 @@ class Graphs:
         self._device = device
         self.enabled = device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self.enabled else None
+        self._in_use = threading.Lock()
         self.clear()
 
     def clear(self) -> None:
@@ -41,8 +43,14 @@ class Graphs:
 
     def __call__(self, kind: Hashable, function: Function, inputs: Tensors) -> Tensors:
         """`kind` must tell apart all functions, and all sets of weights, that differ in more than their values."""
-        if not self.enabled:
+        if not (self.enabled and self._in_use.acquire(blocking=False)):
             return function(inputs)
+        try:
+            return self._run(kind, function, inputs)
+        finally:
+            self._in_use.release()
+
+    def _run(self, kind: Hashable, function: Function, inputs: Tensors) -> Tensors:
         trained = tuple(torch.is_grad_enabled() and each.requires_grad for each in inputs)
         if any(trained) and self._awaiting_backward() is not None:
             return function(inputs)

@@ -9,7 +9,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ottad.model.kernels import Kernels, compute_type
+from ottad.backends.kernels import Kernels, compute_type
 
 
 def shorten(net: Any, kernels: Kernels) -> None:

@@ -1,0 +1,1 @@
+"""How a network runs: eagerly, with faster CPU layers, or as CUDA graphs."""

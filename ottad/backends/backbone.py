@@ -1,0 +1,110 @@
+"""A network that can be called: it picks the precision and the back end, and counts every pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ottad.backends.eager import Eager, Pass
+from ottad.backends.flops import count_flops
+from ottad.backends.graphs import Graphs
+from ottad.config.schema import ModelConfig
+from ottad.model import norms, runtime
+from ottad.model.loading import load_network
+from ottad.model.network import Network, Weights
+
+_FLOAT16_LOSS_SCALE = 1024.0  # or small gradients would round to nothing
+
+
+class Backbone(Network):
+    """Re-entrant: a call that starts during another gets a back end of its own."""
+
+    def __init__(self, net: Any, config: ModelConfig) -> None:
+        super().__init__(net, config)
+        self.flops = 0
+        self.graphs = Graphs(self.device)
+        self._half = None if config.precision == "float32" else runtime.half_type(self.device)
+        self._always_half = config.precision == "mixed" or self.device.type == "cuda"
+        self.loss_scale = _FLOAT16_LOSS_SCALE if self._half == torch.float16 else 1.0
+        self._backward_flops: dict[frozenset[str], int] = {}
+        self._idle = [self._new_backend()]
+
+    @classmethod
+    def load(cls, config: ModelConfig) -> "Backbone":
+        return cls(load_network(config), config)
+
+    @property
+    def precision(self) -> str:
+        return str(self._half if self._half and self._always_half else torch.float32).removeprefix("torch.")
+
+    def __call__(
+        self,
+        images: Tensor,
+        weights: Mapping[str, Tensor] | None = None,
+        statistics: norms.Statistics = norms.STORED,
+        *,
+        grad: bool = False,
+        stage_features: bool = False,
+        low_precision: bool = False,
+    ) -> Pass:
+        """Run `images`, in [0, 1]. `low_precision` allows 16-bit arithmetic where the hardware is faster at it."""
+        weights, count = weights or {}, len(images)
+        half = self._half is not None and (low_precision or self._always_half)
+
+        def run(inputs: Sequence[Tensor]) -> Pass:
+            return backend(inputs[0], dict(zip(weights, inputs[1:], strict=True)), statistics, stage_features)
+
+        kind, inputs = (*weights, statistics, stage_features, half, self.classes), [images, *weights.values()]
+        precision = torch.autocast(self.device.type, self._half, half, cache_enabled=False)
+        with self._backend() as backend, torch.set_grad_enabled(grad), precision:
+            # Tracked statistics are written in place, and a graph would write to its own copy.
+            result = run(inputs) if statistics.track else Pass(*self.graphs(kind, run, inputs))
+        self.spend(count * self.forward_flops)
+        if result.features.requires_grad:
+            cost = count * self.backward_flops([name for name, value in weights.items() if value.requires_grad])
+            reached = (result.logits, result.features)
+            torch.autograd.graph.register_multi_grad_hook(reached, lambda _: self.spend(cost), mode="any")
+        return result
+
+    def spend(self, flops: int) -> None:
+        self.flops += flops
+
+    @cached_property
+    def forward_flops(self) -> int:
+        """For one frame."""
+        return self._count({})
+
+    def backward_flops(self, trained: Sequence[str]) -> int:
+        """For one frame, with gradients for the `trained` parameters."""
+        key = frozenset(trained)
+        if key and key not in self._backward_flops:
+            weights = {name: self.source[name].detach().requires_grad_() for name in key}
+            self._backward_flops[key] = self._count(weights) - self.forward_flops
+        return self._backward_flops.get(key, 0)
+
+    def _count(self, weights: Weights) -> int:
+        def run() -> None:
+            blank = torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)
+            logits = backend(blank, weights, norms.STORED, stage_features=False).logits
+            if logits.requires_grad:
+                logits.sum().backward()
+
+        with self._backend() as backend, backend.countable(), torch.enable_grad():
+            return count_flops(run)
+
+    def _new_backend(self) -> Eager:
+        return Eager(self, gradient_type=self._half or torch.float32)
+
+    @contextmanager
+    def _backend(self) -> Iterator[Eager]:
+        try:
+            backend = self._idle.pop()
+        except IndexError:
+            backend = self._new_backend()
+        try:
+            yield backend
+        finally:
+            self._idle.append(backend)

@@ -1,0 +1,101 @@
+"""Running a network in PyTorch, with any weights standing in for its own."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ottad.backends import vit
+from ottad.backends.batch_norms import BatchNorms
+from ottad.backends.folding import Folding
+from ottad.backends.kernels import Kernels
+from ottad.model import norms, runtime
+from ottad.model.network import Network, classifier
+
+
+class Pass(NamedTuple):
+    logits: Tensor  # (B, classes)
+    features: Tensor  # (B, width): what the classifier reads
+    stage_features: Tensor  # (B, sum of widths): each stage's normalised summary, if asked for
+
+
+class Eager:
+    """One pass at a time. It reroutes layers in a copy of the modules, which shares the network's tensors."""
+
+    def __init__(self, network: Network, gradient_type: torch.dtype) -> None:
+        self._network = network
+        self._net = net = copy.deepcopy(network.net, {id(tensor): tensor for tensor in network.source.values()})
+        self._slots = {name: self._slot(name) for name in network.source}
+        self._classifier = classifier(net)
+        modules = dict(net.named_modules())
+        stages = [stage["module"] for stage in getattr(net, "feature_info", [])]
+        self._stages: list[nn.Module] = [modules[name] for name in stages if name and name in modules]
+
+        self._folding = Folding()
+        self._norms = BatchNorms(net, self._folding.absorbs)
+        self._kernels = Kernels(net, enabled=runtime.has_avx512(network.device), gradient_type=gradient_type)
+        vit.shorten(net, self._kernels)
+        if self._kernels.enabled and network.statistic_names:
+            sample = torch.rand(1, 3, network.input.height, network.input.width, generator=torch.Generator())
+            self._folding.prepare(net, lambda: net(network.normalise(sample)))
+
+    def __call__(
+        self, images: Tensor, weights: Mapping[str, Tensor], statistics: norms.Statistics, stage_features: bool
+    ) -> Pass:
+        """Under the caller's gradient mode and precision."""
+        plain = not (weights or statistics.mix or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+        self._folding.active, self._norms.statistics = plain, statistics
+        read: list[Tensor] = []
+        summaries: list[Tensor] = []
+        with self._standing_in(weights), ExitStack() as hooks:
+            hooks.enter_context(self._classifier.register_forward_pre_hook(lambda _, given: read.append(given[0])))
+            for stage in self._stages if stage_features else ():
+                hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
+                hooks.enter_context(hook)
+            logits = self._net(self._network.normalise(images)).float()
+        features = read[0].float()
+        return Pass(
+            logits[:, self._network.kept_classes],
+            features if features.ndim == 2 else self._pool(features),
+            torch.cat(summaries, 1) if summaries else logits[:, :0],
+        )
+
+    @contextmanager
+    def countable(self) -> Iterator[None]:
+        """Through torch's own layers, which its FLOP counter knows."""
+        enabled, self._kernels.enabled = self._kernels.enabled, False
+        try:
+            yield
+        finally:
+            self._kernels.enabled = enabled
+
+    def _pool(self, x: Tensor) -> Tensor:
+        if x.ndim == 3:
+            return x[:, 0] if getattr(self._net, "cls_token", None) is not None else x.mean(1)
+        return x.mean((1, 2) if str(getattr(self._net, "output_fmt", "")).endswith("NHWC") else (2, 3))
+
+    def _summary(self, output: Tensor | tuple[Tensor, ...]) -> Tensor:
+        pooled = self._pool(output if isinstance(output, Tensor) else output[0]).float()
+        return functional.layer_norm(pooled, pooled.shape[1:])
+
+    def _slot(self, name: str) -> tuple[dict[str, Any], str]:
+        path, _, leaf = name.rpartition(".")
+        module = self._net.get_submodule(path)
+        return (module._parameters if leaf in module._parameters else module._buffers), leaf
+
+    @contextmanager
+    def _standing_in(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        def install(values: Mapping[str, Tensor]) -> None:
+            for name in weights:
+                table, leaf = self._slots[name]
+                table[leaf] = values[name]
+
+        install(weights)
+        try:
+            yield
+        finally:
+            install(self._network.source)
