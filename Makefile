@@ -28,7 +28,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable ".[demo]"
 	touch $@
 
 # imagecorruptions goes in without its dependencies, one of which is a second OpenCV.

@@ -81,7 +81,7 @@ def bench(config: Config, rounds: int) -> list[list[object]]:
     """Rows of batch size, contender, frames a second, and speed over the plain Tent loop. The footage is foggy."""
     model, rows = open_model(config), []
     net = load_network(config.model).to(model.device)
-    frames = list(map(Cutter(model.input), footage.foggy(footage.shots(8))))
+    frames = list(map(Cutter(model.input), footage.foggy(footage.shots(footage.patterns(4), 8))))
     for batch in sorted({1, config.budget.max_batch}):
         steps = {}
         for method in dict.fromkeys(["source", "tent", config.adapt.method]):

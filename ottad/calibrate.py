@@ -1,6 +1,7 @@
 """Recording what good conditions look like."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -17,26 +18,27 @@ from ottad.auto.corrections import names_conditions
 from ottad.auto.rehearsal import Rehearsal, finish
 from ottad.auto.site import variety
 from ottad.backends.backbone import Backbone
-from ottad.config.schema import SourceConfig
+from ottad.config.feeds import Feed
 from ottad.errors import UsageError
 from ottad.model.network import Weights
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
-from ottad.stream.health import HealthCheck
+from ottad.stream.splitter import Shot, Splitter, cutters_of
 from ottad.stream.video import VideoProcess
 from ottad.types import FEW_CLASSES, Pixels
+from ottad.views import WHOLE
 
 MOST_FRAMES = 1024
 KEPT_FRAMES = 384
 _STEPS = 160
 _BATCH = 16
+_VIDEO_FPS = 5
 log = logging.getLogger(__name__)
 
 
-def calibrate(model: Backbone, place: Path, source: SourceConfig | None = None) -> Calibration:
-    """From the images and videos at `place`, cut as `source` cuts its frames. New scenes count, repeats don't."""
-    cutter = Cutter(model.input, source.rotate, source.roi) if source else Cutter(model.input)
-    frames = _sample(place, cutter)
+def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibration:
+    """From the images and videos at `place`, cut into `feed`'s views. New scenes count, repeats don't."""
+    frames = _sample(place, cutters_of(feed, model.input) if feed else {WHOLE: Cutter(model.input)})
     novelty, columns = Novelty(), []
     for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", disable=None):
         x = model.to_images(frames[start : start + _BATCH])
@@ -69,8 +71,9 @@ def describe(calibration: Calibration, model: Backbone) -> str:
     if bank := calibration.bank:
         said = f"It holds {len(bank.pixels)} of your pictures, so only you can read it. Keep it private."
         missing = [names[0] for names, covered in zip(model.aliases, bank.covered, strict=True) if not covered]
-        more = f"\nToo few frames show {', '.join(missing)}. With them, `auto` could correct more answers."
-        return said + more * bool(missing)
+        if missing:
+            said += f"\nToo few frames show {', '.join(missing)}. With them, `auto` could correct more answers."
+        return said
     if calibration.broad:
         return "It holds statistics alone, and no pictures."
     if model.classes <= FEW_CLASSES and not names_conditions(model):
@@ -90,33 +93,38 @@ def _rehearse(model: Backbone, bank: Bank) -> Weights | None:
     return None if finish(rehearsal.prove(weights, rehearsal.at_random, frozen)) is None else weights
 
 
-def _sample(place: Path, cutter: Cutter) -> list[Pixels]:
+def _sample(place: Path, cutters: dict[str, Cutter]) -> list[Pixels]:
     """An even sample of the healthy frames, in order. It thins itself as it goes, so memory stays bounded."""
     if not place.exists():
         raise UsageError(f"{place} doesn't exist")
     files = images.files_under(place, images.SUFFIXES | images.VIDEO_SUFFIXES) if place.is_dir() else [place]
     if len(files) > MOST_FRAMES:
         files = [files[i] for i in np.linspace(0, len(files) - 1, MOST_FRAMES, dtype=int)]
-    check, kept, stride = HealthCheck(), [], 1
-    healthy = (
-        p for file in tqdm(files, "reading", unit="file", disable=None) for p in _read(file, cutter) if check(p) == "ok"
-    )
-    for count, pixels in enumerate(healthy):
-        if count % stride == 0:
-            kept.append(pixels)
-        if len(kept) > MOST_FRAMES:
-            kept, stride = kept[::2], 2 * stride
+    split, counts = Splitter(cutters), Counter[int]()
+    kept: list[tuple[int, Pixels]] = []
+    stride = 1
+    for shot in (shot for file in tqdm(files, "reading", unit="file", disable=None) for shot in _read(file, split)):
+        for view, frame in enumerate(shot.frames):
+            if frame.health != "ok":
+                continue
+            turn = counts[view] + view  # views take turns, so thinning keeps some of each
+            counts[view] += 1
+            if turn % stride == 0:
+                kept.append((turn, frame.pixels.copy()))
+            if len(kept) > MOST_FRAMES:
+                stride *= 2
+                kept = [entry for entry in kept if entry[0] % stride == 0]
     if not kept:
         raise UsageError(f"{place} has no images or video frames that show anything")
-    return kept
+    return [pixels for _, pixels in kept]
 
 
-def _read(file: Path, cutter: Cutter) -> Iterator[Pixels]:
+def _read(file: Path, split: Splitter) -> Iterator[Shot]:
     try:
         if file.suffix.lower() in images.SUFFIXES:
-            yield cutter(images.read_image(file))
+            yield split(images.read_image(file))
         else:
-            with closing(VideoProcess(str(file), cutter, max_fps=5)) as video:
-                yield from (item.pixels for item in video if not isinstance(item, str))
+            with closing(VideoProcess(str(file), split.cutters, max_fps=_VIDEO_FPS)) as video:
+                yield from (item for item in video if isinstance(item, Shot))
     except images.BadMediaError as error:
         log.warning("skipping the rest of %s: %s", file, error)

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ottad.views import view_name
+
 Pixels = NDArray[np.uint8]
 """One image: (height, width, 3), RGB."""
 
@@ -18,7 +20,7 @@ Light = Literal["good", "dark", "flat or noisy"]
 
 @dataclass(frozen=True)
 class Frame:
-    """One image at the model's input size, and where it came from. Never a label."""
+    """One view's image at the model's input size, and where it came from. Never a label."""
 
     pixels: Pixels
     source: str = ""
@@ -26,6 +28,11 @@ class Frame:
     captured_at: float = 0.0  # Unix seconds, for subscribers
     arrived: float = 0.0  # monotonic seconds, for deadlines
     health: FrameHealth = "ok"
+    region: str = ""
+
+    @property
+    def view(self) -> str:
+        return view_name(self.source, self.region)
 
 
 @dataclass(frozen=True)

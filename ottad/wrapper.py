@@ -17,8 +17,9 @@ from ottad.engine import Engine
 from ottad.errors import UsageError
 from ottad.model import runtime
 from ottad.stream.geometry import Cutter
-from ottad.stream.health import HealthCheck
-from ottad.types import FrameHealth, Pixels
+from ottad.stream.splitter import Splitter
+from ottad.types import Frame, FrameHealth, Pixels
+from ottad.views import WHOLE
 
 
 class Adaptive:
@@ -47,7 +48,7 @@ class Adaptive:
             self.engine = Engine(Backbone(copy.deepcopy(model), config.model), config)
         self.health: list[str] = []
         self.reliable: list[bool] = []
-        self._cut, self._check = Cutter(self.engine.model.input), HealthCheck()
+        self._split = Splitter({WHOLE: Cutter(self.engine.model.input)})
 
     @property
     def labels(self) -> list[str]:
@@ -63,13 +64,16 @@ class Adaptive:
         if isinstance(batch, Tensor):
             images, health = self._from_tensor(batch)
         else:
-            frames = [self._cut(_rgb(image)) for image in batch]
-            images, health = model.to_images(frames), [self._check(frame) for frame in frames]
+            frames = [self._frame(_rgb(image)) for image in batch]
+            images, health = model.to_images([frame.pixels for frame in frames]), [frame.health for frame in frames]
         answers = self.engine.predict(images, health)
         self.engine.update()
         self.health = [note.health for note in answers.notes]
         self.reliable = [note.doubt is None for note in answers.notes]
         return answers.logits.to(model.device, copy=True)
+
+    def _frame(self, picture: Pixels) -> Frame:
+        return self._split(picture).frames[0]
 
     def _from_tensor(self, batch: Tensor) -> tuple[Tensor, list[FrameHealth]]:
         model = self.engine.model
@@ -82,7 +86,8 @@ class Adaptive:
         finite = images.sum((1, 2, 3)).isfinite().tolist()
         pixels = (images * 255).clamp_(0, 255).round_().byte().cpu().numpy()
         return images, [
-            self._check(cv2.merge(tuple(p))) if ok else "invalid" for p, ok in zip(pixels, finite, strict=True)
+            self._frame(np.asarray(cv2.merge(tuple(p)))).health if ok else "invalid"
+            for p, ok in zip(pixels, finite, strict=True)
         ]
 
 

@@ -8,20 +8,23 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test files run side by side
 
-from tests import support
+from tests import support, yard
+from tools.rig.daemon import Daemon
+from tools.rig.pictures import Photos, write_images
+from tools.rig.playing import VIT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs other hardware")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("gpu"):
+    if report.skipped and item.config.getoption("--no-skips") and not item.get_closest_marker("hardware"):
         report.outcome = "failed"
     if support.PASSWORD_CORE in report.capstdout + report.capstderr + report.caplog:
         report.outcome, report.longrepr = "failed", "the made-up password is in this test's output"
@@ -70,12 +73,13 @@ def daemon(short_path, toy):
     started = []
 
     def start(config, **how):
-        started.append(support.Daemon(short_path, {"model": {"name": toy}} | config, **how))
+        started.append(Daemon(short_path, {"model": {"name": toy}} | config, **how))
         return started[-1]
 
     yield start
     for each in started:
         each.close()
+        assert support.PASSWORD_CORE not in each.log + repr(each.messages)
 
 
 @pytest.fixture(scope="session")
@@ -83,12 +87,12 @@ def vit():
     from ottad.backends.backbone import Backbone
     from ottad.config.schema import ModelConfig
 
-    return Backbone.load(ModelConfig(name=support.VIT))
+    return Backbone.load(ModelConfig(name=VIT))
 
 
 @pytest.fixture(scope="session")
 def photos(shared):
-    return support.Photos(shared / "data" / "photos")
+    return Photos(shared / "data" / "photos")
 
 
 @pytest.fixture(scope="session")
@@ -107,3 +111,23 @@ def browser(program):
     quiet = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+
+
+@pytest.fixture(scope="session")
+def yard_name(tmp_path_factory):
+    return yard.save_model(tmp_path_factory.mktemp("yard"))
+
+
+@pytest.fixture(scope="session")
+def calibrated(yard_name, tmp_path_factory):
+    """Runs `ottad calibrate` on days that show these classes, once. Gives the file and what the command said."""
+    done = {}
+
+    def run(classes=(0, 1, 2)):
+        if classes not in done:
+            folder = write_images(tmp_path_factory.mktemp("days"), yard.day(192, seed=1, classes=classes)[0])
+            out = folder / "site.safetensors"
+            done[classes] = out, support.cli("calibrate", folder, "--model", yard_name, "--out", out)
+        return done[classes]
+
+    return run

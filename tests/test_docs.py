@@ -14,7 +14,10 @@ from ottad.cli import ottad
 from ottad.config.loader import load_config, section_of
 from ottad.config.schema import DEFAULT_ENDPOINT, Config
 from ottad.replay.scores import Result
-from tests.support import LABELS, ROOT, VIT, command, pictures, write_clip, write_images
+from tests.support import LABELS, ROOT, write_clip
+from tools.rig.daemon import command
+from tools.rig.pictures import pictures, write_images
+from tools.rig.playing import VIT
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
@@ -26,7 +29,10 @@ def blocks(page, language):
 def keys(section, prefix=""):
     for name, field in section.model_fields.items():
         inner = section_of(field.annotation)
-        yield from keys(inner, f"{prefix}{name}.{'N.' * (name == 'sources')}") if inner else [(prefix + name, field)]
+        if inner and not (prefix and name == "model"):  # a source's model has the keys of the top one
+            yield from keys(inner, f"{prefix}{name}.N." if name in ("sources", "regions") else f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
 
 
 def test_every_config_key_is_listed_as_the_code_has_it():
@@ -96,7 +102,18 @@ def test_the_third_party_method_installs_and_learns(toy, tmp_path):
     (package / "pyproject.toml").write_text(blocks("architecture", "toml")[0])
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "site", package], check=True)
     data = write_images(tmp_path / "data" / "closed", pictures(32)).parent
-    flags = ["--model", toy, "--method", "confident", "--set", "adapt.options.least=0.7", "--json", tmp_path / "a.json"]
+    flags = [
+        "--model",
+        toy,
+        "--batch-size",
+        16,
+        "--method",
+        "confident",
+        "--set",
+        "adapt.options.least=0.7",
+        "--json",
+        tmp_path / "a.json",
+    ]
     result = command("replay", data, *flags, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert result.returncode == 0, result.stderr
     assert json.loads((tmp_path / "a.json").read_text())["updates"] == 2

@@ -10,7 +10,9 @@ from ottad.config.schema import WatchdogConfig
 from ottad.engine import Engine
 from ottad.watchdog.detectors import Probe
 from ottad.watchdog.policy import RECOVERY_FRAMES, Watchdog
-from tests.support import configured, pictures, play, tops, toy_model
+from tests.support import toy_model
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured, play, tops
 
 
 def watchdog(**config):

@@ -6,7 +6,8 @@ from PIL import Image
 
 from ottad import Adaptive
 from ottad.errors import UsageError
-from tests.support import pictures, toy_net
+from tests.support import toy_net
+from tools.rig.pictures import pictures
 
 
 def test_it_stands_in_for_the_model_and_leaves_it_alone():

@@ -5,7 +5,7 @@ import json
 import cv2
 import numpy as np
 
-from tests.support import SIDE
+from tools.rig.pictures import SIDE
 
 LABELS = ["empty", "van", "walker"]
 

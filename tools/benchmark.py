@@ -32,9 +32,8 @@ from ottad.calibrate import calibrate
 from ottad.config.loader import load_config
 from ottad.demo.show import listen_to_daemon
 from ottad.engine import Engine, open_model
-from ottad.replay.run import open_stream
 from ottad.stream.geometry import Cutter
-from tools.common import FILE, rate_of
+from tools.common import FILE, rate_of, samples_of
 
 MODELS = ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1k")
 models_option = click.option("--model", "models", multiple=True, default=MODELS)
@@ -75,8 +74,8 @@ def engine(stream: Path, photos: Path, models: list[str], rounds: int) -> None:
     """Frames in memory to answers."""
     rows = []
     for name in models:
-        model, net = open_model(config := load_config(None, {"model.name": name})), timm.create_model(name, True).eval()
-        frames = [Cutter(model.input)(item.sample.load()) for item in islice(open_stream(stream, model, config), 1000)]
+        model, net = open_model(load_config(None, {"model.name": name})), timm.create_model(name, True).eval()
+        frames = [Cutter(model.input)(sample.load()) for sample in samples_of(stream, model)[:1000]]
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(calibrate(model, photos).to_bytes(model))
             for batch in (16, 1):

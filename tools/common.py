@@ -8,7 +8,11 @@ from typing import Any
 
 import click
 
-from tests.support import VIT, Daemon
+from ottad.backends.backbone import Backbone
+from ottad.replay.layouts import read_dataset
+from ottad.replay.samples import Sample
+from tools.rig.daemon import Daemon
+from tools.rig.playing import VIT
 
 FILE = click.Path(exists=True, resolve_path=True, path_type=Path)
 
@@ -21,6 +25,10 @@ def running(config: dict[str, Any]) -> Iterator[Daemon]:
         closing(Daemon(Path(folder), {"model": {"name": VIT}} | config)) as run,
     ):
         yield run
+
+
+def samples_of(manifest: Path, model: Backbone) -> list[Sample]:
+    return [sample for domain in read_dataset(manifest, model).domains for sample in domain.samples(0)]
 
 
 def rate_of(times: list[float]) -> float:

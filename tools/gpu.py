@@ -18,7 +18,8 @@ from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.model import norms, runtime
 from ottad.types import Pixels
-from tests.support import configured, pictures
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured
 
 MODELS = ("vit_tiny_patch16_224", "vit_small_patch16_224", "resnet18", "mobilenetv3_small_100")
 _CLASSES = 4

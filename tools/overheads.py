@@ -24,9 +24,12 @@ from tabulate import tabulate
 from ottad import Adaptive, Prediction
 from ottad.bench import on_pixels
 from ottad.engine import open_model
-from ottad.replay.run import Replay, open_stream
-from tests.support import VIT, configured, free_port, write_images
-from tools.common import FILE, rate_of, running
+from ottad.replay.footage import feed_for, open_footage
+from ottad.replay.run import Replay
+from tools.common import FILE, rate_of, running, samples_of
+from tools.rig.camera import free_port
+from tools.rig.pictures import write_images
+from tools.rig.playing import VIT, configured
 
 rounds_option = click.option("--rounds", default=3)
 
@@ -42,11 +45,11 @@ def main() -> None:
 def wrapper(foggy: Path, rounds: int) -> None:
     """`Adaptive` on 256 frames, as images and as normalised tensors, beside replay's `frames_per_s`."""
     model, net = open_model(config := configured(model__name=VIT, replay__limit=256)), timm.create_model(VIT, True)
-    frames, rates = [item.sample.load() for item in open_stream(foggy, model, config)], defaultdict(list)
+    frames, rates = [sample.load() for sample in samples_of(foggy, model)], defaultdict(list)
     images = [frames[start : start + 16] for start in range(0, len(frames), 16)]
     tensors: list[Any] = list(map(on_pixels(net, torch.clone), images))
     for _ in range(rounds):
-        rates["replay"].append(Replay(model, config, open_stream(foggy, model, config)).run().frames_per_s)
+        rates["replay"].append(Replay(model, config, open_footage(foggy, model, feed_for(config))).run().frames_per_s)
         for name, batches in {"images": images, "tensors": tensors}.items():
             adaptive, start = Adaptive(net), time.perf_counter()
             for batch in batches:
@@ -97,10 +100,10 @@ def outputs(video: Path, rounds: int) -> None:
 @click.option("--calibration", type=FILE)
 def sources(foggy: Path, clean: Path, calibration: Path | None) -> None:
     """A foggy and a clean source, each alone and then together."""
-    model, labels, rows = open_model(config := configured(model__name=VIT)), {}, []
+    model, labels, rows = open_model(configured(model__name=VIT)), {}, []
     with tempfile.TemporaryDirectory() as folder:
         for name, manifest in {"foggy": foggy, "clean": clean}.items():
-            samples = [item.sample for item in open_stream(manifest, model, config)]
+            samples = samples_of(manifest, model)
             write_images(Path(folder, name), [sample.load() for sample in samples])
             labels[name] = [sample.label for sample in samples]
         for names in (["foggy"], ["clean"], ["foggy", "clean"]):

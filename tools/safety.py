@@ -23,8 +23,9 @@ from ottad.config.schema import ModelConfig
 from ottad.engine import Engine, open_model
 from ottad.replay.samples import CORRUPTIONS
 from ottad.types import Pixels
-from tests.support import VIT, Photos, configured, play, tops
 from tools.common import FILE
+from tools.rig.pictures import Photos
+from tools.rig.playing import VIT, configured, play, tops
 
 Case = tuple[str, Backbone, list[Pixels], np.ndarray, np.ndarray | None]
 """A name, a model, frames, their labels, and which frames to score if not all."""

@@ -2,17 +2,18 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, ClassVar, get_origin, get_type_hints
 
 import torch
 from pydantic import create_model
 from torch import Tensor
 
-from ottad.adapt.allowance import Allowance
 from ottad.adapt.optim import Descent
-from ottad.adapt.state import Stateful, Tree
+from ottad.adapt.state import Stateful
 from ottad.adapt.weights import Student, WeightSet
 from ottad.backends.backbone import Backbone
+from ottad.budget.allowance import Allowance
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
 from ottad.model import norms
@@ -49,10 +50,11 @@ class Adapter(Stateful):
     """Subclasses set the class attributes, build their parts in `setup` and write `step`.
 
     An attribute annotated with a range from `ottad.config.schema`, such as `Fraction`, is an option in YAML.
+    Options are settings, not state: they are never saved.
     """
 
     paper = ""
-    rationed: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
+    keeps_ratio: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
     reuses: ClassVar[bool] = False  # whether `budget.reuse` applies: a published method sees every frame
     refines: tuple[str, ...] = ()  # names of what it does to the network's output
     trains: norms.Trainable = "norm"
@@ -61,11 +63,12 @@ class Adapter(Stateful):
     lr_batch: int | None = 64  # the batch that `lr` suits; None: never rescaled
     weight_decay = 0.0
     statistics = norms.BATCH
-    shared: tuple[str, ...] = ("model", "config", "allowance")
+    shared: tuple[str, ...] = ("model", "config", "allowance", "trains", "shared")
 
     def __init__(self, model: Backbone, config: AdaptConfig, allowance: Allowance | None = None) -> None:
         self.model, self.config, self.allowance = model, config, allowance or Allowance(model)
         vars(self).update(self.checked_options(config))
+        self.shared = (*self.shared, *self.options())
         if config.trainable and self.trains != "none" and (self.trains, config.trainable) != ("low", "norm"):
             self.trains = config.trainable
         self.random = torch.Generator().manual_seed(config.seed)
@@ -75,6 +78,7 @@ class Adapter(Stateful):
         self.setup()
 
     @classmethod
+    @cache
     def options(cls) -> dict[str, tuple[Any, Any]]:
         """Each option's type and default."""
         hints = get_type_hints(cls, include_extras=True)
@@ -87,11 +91,6 @@ class Adapter(Stateful):
         fields: dict[str, Any] = cls.options()
         schema = create_model("Options", __base__=Section, **fields)
         return validate(schema, config.options, under="adapt.options").model_dump(exclude_unset=True)
-
-    def load_state_dict(self, saved: Tree, device: torch.device) -> None:
-        """Options come from today's settings, never from a state."""
-        settings = {*self.options(), "trains"}
-        super().load_state_dict({name: value for name, value in saved.items() if name not in settings}, device)
 
     def new_descent(self, parameters: list[Tensor]) -> Descent:
         lr, lr_batch = (self.config.lr, None) if self.config.lr else (self.lr, self.lr_batch)
@@ -140,8 +139,9 @@ class Adapter(Stateful):
 
     def beyond_weights(self) -> list[str]:
         """What its answers depend on that exported weights don't hold."""
-        uses_batch = self.model.statistic_names and self.statistics.mix and not self.statistics.track
-        return ["BatchNorm's use of each batch's own statistics"] * bool(uses_batch) + [*self.refines]
+        if self.model.statistic_names and self.statistics.mix and not self.statistics.track:
+            return ["BatchNorm's use of each batch's own statistics", *self.refines]
+        return [*self.refines]
 
     def logits(self, x: Tensor, grad: bool = False) -> Tensor:
         return self.student(x, self.statistics, grad=grad).logits

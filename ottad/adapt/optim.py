@@ -23,7 +23,7 @@ _KINDS: dict[str, tuple[Any, dict[str, Any]]] = {
 class Descent(Stateful):
     """Never lets a non-finite number reach the weights or the optimiser."""
 
-    shared = ("parameters",)
+    shared = ("parameters", "lr", "lr_batch", "loss_scale")
 
     def __init__(
         self, parameters: list[Tensor], kind: str, lr: float, lr_batch: int | None, decay: float, loss_scale: float

@@ -10,7 +10,7 @@ Tree = dict[str, Any]
 
 
 class Stateful:
-    """Every attribute is state, so none can be forgotten. Name the exceptions in `shared`."""
+    """Every attribute is state, so none can be forgotten. Name settings and other exceptions in `shared`."""
 
     shared: tuple[str, ...] = ("model",)
 
@@ -19,7 +19,8 @@ class Stateful:
 
     def load_state_dict(self, saved: Tree, device: torch.device) -> None:
         for name, value in saved.items():
-            setattr(self, name, _restore(getattr(self, name, None), value, device))
+            if name not in self.shared:
+                setattr(self, name, _restore(getattr(self, name, None), value, device))
 
 
 def _copy(value: Any) -> Any:

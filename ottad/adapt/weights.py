@@ -55,6 +55,8 @@ class Student(WeightSet):
 class Teacher(WeightSet):
     """A moving average of the student. At momentum 1 it is intransigent: it never moves."""
 
+    shared = ("model", "momentum", "freeze_after")
+
     def __init__(self, student: Student, momentum: float, freeze_after: int = 0) -> None:
         never_moves = momentum == 1
         super().__init__(student.model, [] if never_moves else list(student.trained))

@@ -1,8 +1,8 @@
 """What a model sees in good conditions, and the file that keeps it."""
 
 from dataclasses import dataclass, fields
-from functools import lru_cache
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -28,7 +28,7 @@ class Calibration:
     variety: Tensor  # the share of distinct classes among its surest answers
     confidence: Tensor
     symptoms: Tensor
-    tap_mean: Tensor  # of the stage features
+    tap_mean: Tensor  # of the stage features, under the name that the file gives them
     tap_std: Tensor
     logit_mean: Tensor
     logit_floor: Tensor
@@ -53,9 +53,18 @@ class Calibration:
         return save({name: value.cpu().contiguous().clone() for name, value in flat.items()}, about)
 
 
-@lru_cache(maxsize=1)
+_loaded: WeakKeyDictionary[Backbone, dict[Path, Calibration]] = WeakKeyDictionary()
+
+
 def load_calibration(path: Path, model: Backbone) -> Calibration:
-    """Read once, so that a rollback doesn't depend on the disk."""
+    """Read once for each model, so that sources share it and a rollback doesn't depend on the disk."""
+    known = _loaded.setdefault(model, {})
+    if path not in known:
+        known[path] = _read(path, model)
+    return known[path]
+
+
+def _read(path: Path, model: Backbone) -> Calibration:
     where = f"`adapt.calibration`: {path}"
     try:
         with safe_open(path, "pt") as file:

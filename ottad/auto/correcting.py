@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
 from ottad.adapt.memory import Fifo
-from ottad.auto import symptoms
+from ottad.adapt.state import Tree
+from ottad.auto import phase, symptoms
 from ottad.auto.alignment import Alignment
 from ottad.auto.calibration import Calibration, load_calibration
 from ottad.auto.conditions import Conditions, Novelty, Persistence
@@ -24,19 +25,20 @@ _UPDATE_SCENES = 8  # different scenes that one update needs
 _PULL = 0.012  # of the way back to the source weights, after each update
 _QUICK_STEPS, _HALVING_STEPS, _SLOWEST = 36, 10, 0.03  # after the quick ones, the pace halves, so weights settle
 _EASED_SHARE, _LETTING_GO_FRAMES = 0.9, 256
+_EASING_PROBE_EVERY, _EASING_PROBES = 8, 16
 _SAVED_PASSES = 40  # kept back from learning, to diagnose the next change at once
 
 
 class Correcting(Adapter):
     """The parts of `auto` that need no rehearsal: filters, alignment and debiasing."""
 
-    rationed = True
+    keeps_ratio = True
     optimizer, lr, lr_batch = "quick-adam", 6e-3, None
     statistics = norms.STORED
     correct: Switch = True
     align: Switch = True
     debias: Switch = True
-    shared = (*Adapter.shared, "calibration", "normal")
+    shared = (*Adapter.shared, "calibration", "normal", "filtering")
 
     def setup(self) -> None:
         given = self.given_calibration()
@@ -45,7 +47,8 @@ class Correcting(Adapter):
         self.normal = given.symptoms.clamp(min=0) if given else 0
         self.novelty, self.conditions, self.trial = Novelty(), Conditions(), Trial(self.model)
         self.persistence = Persistence()
-        self.correct = self.correct and not names_conditions(self.model)
+        self.filtering = self.correct and not names_conditions(self.model)
+        self.phase: phase.Phase = "source"
         self.restart()
 
     def given_calibration(self) -> Calibration | None:
@@ -57,7 +60,16 @@ class Correcting(Adapter):
     def restart(self) -> None:
         super().restart()
         self.site, self.alignment = Site(self.model.classes, self.model.device), Alignment()
-        self.steps, self.frozen_scores = 0, Fifo(16)
+        self.phase = phase.after(self.phase, "restart")
+        self.steps, self.frozen_scores = 0, Fifo(_EASING_PROBES)
+
+    def load_state_dict(self, saved: Tree, device: torch.device) -> None:
+        """A state from release 0.1.0 has no phase."""
+        super().load_state_dict({"phase": "learning" if saved["steps"] else "source"} | saved, device)
+
+    @property
+    def adapted(self) -> bool:
+        return self.phase != "source"
 
     def cost(self, n: int) -> Cost:
         return Cost(n, backward=n if self.calibration else 0)
@@ -65,22 +77,24 @@ class Correcting(Adapter):
     def step(self, x: Tensor, learn: bool) -> Steps:
         weights = self.novelty.weigh(x)
         new = weights == 1
-        x, corrections = self.corrected(x, weights) if self.correct else (x, [])
-        studied = self.update_rows(new) if learn else new & False
+        x, corrections = self.corrected(x, weights) if self.filtering else (x, [])
+        studied = self.update_rows(new) if learn else torch.zeros_like(new)
         seen, update_batch = self.passes(x, studied)
         logits = self.debiased(seen, new)
-        yield Output(logits, x, corrections, frozen=not self.steps and logits is seen.logits)
-        if not (self.steps or self.trial.chosen):
+        yield Output(logits, x, corrections, frozen=not self.adapted and logits is seen.logits)
+        if not (self.adapted or self.trial.chosen):
             self.saw_frozen(x, seen)
         if update_batch and self.learning and self.affordable(keep=0) >= len(update_batch.logits):
             self.learn(update_batch)
-        elif self.steps and not self.site.unsure and self.eased(x):
-            self.student.move_toward(self.student.source, min(1.0, len(x) / _LETTING_GO_FRAMES))
+        elif self.adapted and not self.site.unsure:
+            self.phase = phase.after(self.phase, "eased" if self.eased(x) else "sure")
+            if self.phase == "letting go":
+                self.student.move_toward(self.student.source, min(1.0, len(x) / _LETTING_GO_FRAMES))
 
     def eased(self, x: Tensor) -> bool:
         """Whether the frozen model is sure again too. If only the student is, that is what it has learned."""
         assert self.calibration is not None
-        if count := int(min(math.ceil(len(x) / 8), max(self.allowance.passes(), 0))):
+        if count := int(min(math.ceil(len(x) / _EASING_PROBE_EVERY), max(self.allowance.passes(), 0))):
             scores = self.model(x[-count:], low_precision=True).logits.softmax(1).amax(1)
             self.frozen_scores.push(scores.nan_to_num(0))
         if len(self.frozen_scores) < self.frozen_scores.size:
@@ -94,7 +108,7 @@ class Correcting(Adapter):
     def update_rows(self, new: Tensor) -> Tensor:
         """Which frames to learn from: as many new scenes as can be paid for, if that is enough to be worth it."""
         if not self.learning:
-            return new & False
+            return torch.zeros_like(new)
         # The watchdog needs room for a batch. More is saved only later, since the first updates gain the most.
         count = self.affordable(keep=max(len(new) + 2, min(_SAVED_PASSES, 2 * self.steps)), after=len(new))
         return new & (new.cumsum(0) <= count) & (count >= min(_UPDATE_SCENES, int(new.sum())))
@@ -106,10 +120,10 @@ class Correcting(Adapter):
 
     def passes(self, x: Tensor, studied: Tensor) -> tuple[Pass, Pass | None]:
         """One pass over each frame, with a graph for the `studied` ones alone."""
-        adapting = bool(self.learning or self.steps or self.trial.chosen)
+        adapting = bool(self.learning or self.adapted or self.trial.chosen)
         how: dict[str, Any] = {"stage_features": self.learning, "low_precision": adapting}
         if not studied.any():
-            return (self.student if self.steps else self.model)(x, **how), None
+            return (self.student if self.adapted else self.model)(x, **how), None
         update_batch = self.student(x[studied], grad=True, **how)
         parts = [update_batch] if studied.all() else [update_batch, self.student(x[~studied], **how)]
         order = (~studied).byte().argsort(stable=True).argsort()
@@ -139,13 +153,13 @@ class Correcting(Adapter):
             return logits
         self.alignment.observe(seen.stage_features[new])
         self.site.observe(logits[new], self.calibration)
-        if self.steps and self.site.mix != "varied":
+        if self.adapted and self.site.mix != "varied":
             self.restart()
         return debias(logits, self.calibration) if (debias := self.debiasing()) else logits
 
     def debiasing(self) -> Callable[[Tensor, Calibration], Tensor] | None:
         site = self.site
-        if self.debias and site.mix == "varied" and (site.unsure or self.steps):
+        if self.debias and site.mix == "varied" and (site.unsure or self.adapted):
             return site.recentred
         if self.debias and site.mix == "few" and (site.unsure or self.trial.chosen):
             return site.with_regulars
@@ -161,16 +175,18 @@ class Correcting(Adapter):
         if self.descent.gather(loss, len(update_batch.logits), at_least=_UPDATE_SCENES):
             self.updates += 1
             self.steps += 1
+            self.phase = phase.after(self.phase, "update")
             self.student.move_toward(self.student.source, pace * _PULL)
 
     def beyond_weights(self) -> list[str]:
-        filtered = [f"the input correction `{self.trial.chosen}`"] if self.trial.chosen else []
-        return filtered + ["the correction of the scores"] * bool(self.debiasing())
+        extras = [f"the input correction `{self.trial.chosen}`"] if self.trial.chosen else []
+        return [*extras, "the correction of the scores"] if self.debiasing() else extras
 
     def activity(self) -> tuple[str, str]:
         filtered = f"`{self.trial.chosen}` makes the frozen model surer" if self.trial.chosen else ""
-        if self.steps:
-            return "learning", " and ".join(filter(None, [filtered, "varied scenes still get unsure answers"]))
+        if self.adapted:
+            activity, why = phase.ACTIVITIES[self.phase]
+            return activity, f"{filtered}, and {why}" if filtered else why
         if filtered:
             return "correcting", filtered
         if self.debiasing():

@@ -33,7 +33,13 @@ _ON_SUSPICION = "smooth"  # false edges take too many forms to detect, so lost c
 _LEAST_FRAMES, _ENOUGH_FRAMES, _MOST_AT_ONCE = 8, 40, 12
 _RETRY_FRAMES, _LONGEST_RETRY_FRAMES = 2048, 16_384
 _SPREAD = 0.24  # of one frame's gain, assumed until it is measured
-_GLARING_DISCOUNT = 0.04
+_GLARING_FROM, _GLARING_DISCOUNT = 2, 0.04  # a symptom's level, and the gain that it is let off
+_LEAST_GAIN = 0.11  # over the root of the logarithm of the number of classes
+_SHARED_DISCOUNT = 0.8
+_SURE, _LEAST_TURNED, _ONE_WAY = 0.8, 0.1, 0.8  # a top score, a share of all answers, and a share of those turned
+_TREATED_FROM = 1 / 4  # of the stream's level of the symptom
+_TO_ADOPT, _TO_KEEP, _TO_SETTLE = 0.7, -0.5, 1.5  # in standard errors of the margin
+_INCUMBENT_LEAD = 0.02
 _CONDITION = re.compile(
     r"(fog|mist|haz[ey]|smok[ey]|smog|night|dark|blur|nois[ey]|rain|snow|glare|dirty)(g?y|ry|time)?"
 )
@@ -50,7 +56,7 @@ def evidence(logits: Tensor, scenes: float) -> Tensor:
 
     What different scenes share is discounted: a filter's artefacts raise the same classes in all of them.
     """
-    logits = logits - 0.8 * (1 - 1 / max(scenes, 1)) * logits.mean(0)
+    logits = logits - _SHARED_DISCOUNT * (1 - 1 / max(scenes, 1)) * logits.mean(0)
     return logits.amax(1) - logits.mean(1)
 
 
@@ -79,17 +85,19 @@ class Record(Stateful):
 def _turns_one_way(raw: Tensor, corrected: Tensor) -> bool:
     """Sure answers that all turn into one other class: the mark of a model that classifies the conditions."""
     answers = corrected.argmax(1)
-    counts = answers[(answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > 0.8)].bincount(minlength=1)
-    return bool(counts.sum() > 0.1 * len(raw) and counts.max() > 0.8 * counts.sum())
+    counts = answers[(answers != raw.argmax(1)) & (raw.softmax(1).amax(1) > _SURE)].bincount(minlength=1)
+    return bool(counts.sum() > _LEAST_TURNED * len(raw) and counts.max() > _ONE_WAY * counts.sum())
 
 
 class Trial(Stateful):
     """Holds the `chosen` correction, if any has proved itself in the present conditions."""
 
+    shared = ("model", "least_gain")
+
     def __init__(self, model: Backbone) -> None:
         self.model = model
         # With fewer classes the evidence is smaller, and chance moves it by a larger share.
-        self.least_gain = 0.11 / math.sqrt(math.log(max(model.classes, 2)))
+        self.least_gain = _LEAST_GAIN / math.sqrt(math.log(max(model.classes, 2)))
         self.restart()
 
     def restart(self) -> None:
@@ -114,7 +122,7 @@ class Trial(Stateful):
 
     def restrict(self, allowed: list[bool]) -> None:
         """Forget the other symptoms, and a correction that only they proposed."""
-        self.levels = [level * keep for level, keep in zip(self.levels, allowed, strict=True)]
+        self.levels = [level if keep else 0.0 for level, keep in zip(self.levels, allowed, strict=True)]
         self.symptomatic = any(self.levels)
         self.chosen = self.chosen if self.chosen in self._proposed() else None
 
@@ -131,7 +139,7 @@ class Trial(Stateful):
         if name is None:
             return x, treated
         if columns := self._columns(name):
-            treated = (seen[:, columns] > seen.new_tensor(self.levels)[columns] / 4).any(1)
+            treated = (seen[:, columns] > seen.new_tensor(self.levels)[columns] * _TREATED_FROM).any(1)
         corrected = CORRECTIONS[name].filter(x)
         return (corrected if treated.all() else corrected.where(treated[:, None, None, None], x)), treated
 
@@ -142,7 +150,7 @@ class Trial(Stateful):
             level = max((self.levels[column] for column in self._columns(name)), default=0)
             mean, error = self.records[name].gain, self.records[name].error
             least = CORRECTIONS[name].proof * self.least_gain
-            margins[name] = mean - least + _GLARING_DISCOUNT * min(max(level - 2, 0), 1), error
+            margins[name] = mean - least + _GLARING_DISCOUNT * min(max(level - _GLARING_FROM, 0), 1), error
         return margins
 
     def undecided(self) -> list[str]:
@@ -151,7 +159,7 @@ class Trial(Stateful):
         tried = {name: len(self.records[name].rows) for name in margins}
         bar = max([0, *(mean for mean, _ in margins.values())])
         hopeful = [name for name, (mean, error) in margins.items() if mean + error > bar or tried[name] < _LEAST_FRAMES]
-        if len(hopeful) == 1 and margins[hopeful[0]][0] > 1.5 * margins[hopeful[0]][1]:
+        if len(hopeful) == 1 and margins[hopeful[0]][0] > _TO_SETTLE * margins[hopeful[0]][1]:
             return []
         return [name for name in hopeful if tried[name] < _ENOUGH_FRAMES]
 
@@ -178,8 +186,8 @@ class Trial(Stateful):
         for name, (mean, error) in self._margins().items():
             # The correction in use has the benefit of the doubt, since a change also restarts the weights.
             in_use = name == self.chosen
-            if mean > error * (-0.5 if in_use else 0.7) and not self.records[name].erases_evidence:
-                proved[name] = mean + 0.02 * in_use
+            if mean > error * (_TO_KEEP if in_use else _TO_ADOPT) and not self.records[name].erases_evidence:
+                proved[name] = mean + _INCUMBENT_LEAD if in_use else mean
         self.chosen = max(proved, key=proved.__getitem__, default=None)
 
     def erases_evidence(self) -> bool:

@@ -61,7 +61,7 @@ class Rehearsal:
 
     def at_random(self, x: Tensor, random: np.random.Generator) -> Tensor:
         """On a fixed view, things keep their tones, and a faint one is often all that there is to see."""
-        return restyle.at_random(x, random, without=["tones"] * self.bank.fixed_view)
+        return restyle.at_random(x, random, without=["tones"] if self.bank.fixed_view else [])
 
     def _moved(self, rows: Tensor, random: np.random.Generator) -> Tensor:
         amount = _FIXED_VIEW_MOVEMENT if self.bank.fixed_view else 1.0

@@ -15,6 +15,12 @@ _WINDOW, _GATE_WINDOW, _LEAST = 96, 48, 32
 _SURE, _CLOSE = 0.5, 0.2  # top scores
 _REGULAR, _FULL_SIGHTINGS = 1.5, 6.0  # sure sightings of a class
 _BOOST, _RUNNERS_UP = 3.0, 10
+# Each gate opens at its first value and closes at its second, so that it doesn't flicker.
+_UNSURE_BELOW, _SURE_FROM = 0.8, 0.9  # of the calibration's confidence
+_VARIED_FROM, _NARROW_BELOW = 0.9, 0.78  # the share of distinct classes
+_SIGHTING_DECAY = 0.998  # for each scene
+_LEAST_SIGHTINGS, _LEAST_REGULARS, _MOST_REGULAR_SHARE = 8, 3, 0.7
+_RECENTRING = 0.8  # of the shared bias. The rest may be the site's true mix of classes.
 
 
 def variety(logits: Tensor) -> float:
@@ -45,10 +51,10 @@ class Site(Stateful):
             return
         (recent,) = self.recent.newest(_GATE_WINDOW)
         confidence = float(recent.softmax(1).amax(1).mean() / calibration.confidence)
-        self.unsure = confidence < (0.9 if self.unsure else 0.8)
+        self.unsure = confidence < (_SURE_FROM if self.unsure else _UNSURE_BELOW)
         scores, classes = (logits - self._floor_bias(calibration)).softmax(1).max(1)
-        self.sightings.mul_(0.998 ** len(logits)).index_add_(0, classes, (scores > _SURE).float())
-        if variety(recent) >= (0.78 if self.mix == "varied" else 0.9):
+        self.sightings.mul_(_SIGHTING_DECAY ** len(logits)).index_add_(0, classes, (scores > _SURE).float())
+        if variety(recent) >= (_NARROW_BELOW if self.mix == "varied" else _VARIED_FROM):
             self.mix = "varied"
         else:
             self.mix = "few" if self._has_regulars() else "unknown"
@@ -56,7 +62,9 @@ class Site(Stateful):
     def _has_regulars(self) -> bool:
         """Several classes keep coming back, and none of them fills the stream."""
         total, regulars = self.sightings.sum(), self.sightings[self.sightings > _REGULAR]
-        return bool(total > 8 and len(regulars) >= 3 and regulars.sum() > total / 2 and regulars.max() < 0.7 * total)
+        if total <= _LEAST_SIGHTINGS or len(regulars) < _LEAST_REGULARS:
+            return False
+        return bool(regulars.sum() > total / 2 and regulars.max() < _MOST_REGULAR_SHARE * total)
 
     def _floor_bias(self, calibration: Calibration) -> Tensor:
         """What conditions add to a class even on frames that don't show it."""
@@ -66,7 +74,7 @@ class Site(Stateful):
 
     def recentred(self, logits: Tensor, calibration: Calibration) -> Tensor:
         """With many classes in view, what all the logits share comes from the conditions."""
-        return logits - 0.8 * (self.recent.columns[0].mean(0) - calibration.logit_mean)
+        return logits - _RECENTRING * (self.recent.columns[0].mean(0) - calibration.logit_mean)
 
     def with_regulars(self, logits: Tensor, calibration: Calibration) -> Tensor:
         """Give a close call to one of the site's regular classes, if it is a runner-up. Other answers stay as they are.

@@ -41,6 +41,11 @@ class Graphs:
         self._pools: dict[bool, Any] = {}
         self._awaiting_backward: Callable[[], object] = lambda: None
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._in_use:
+            yield
+
     def __call__(self, kind: Hashable, function: Function, inputs: Tensors) -> Tensors:
         """`kind` must tell apart all functions, and all sets of weights, that differ in more than their values."""
         if not (self.enabled and self._in_use.acquire(blocking=False)):

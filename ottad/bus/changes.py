@@ -4,7 +4,7 @@ from ottad.bus.messages import Change, Class, Prediction
 
 
 class ChangeDetector:
-    """For one source. Unreliable answers neither make a change nor interrupt one."""
+    """For one view. Unreliable answers neither make a change nor interrupt one."""
 
     def __init__(self, frames: int) -> None:
         self._frames = frames
@@ -23,5 +23,10 @@ class ChangeDetector:
             return None
         previous, self._current, first = self._current, top, self._first
         return Change(
-            source=first.source, frame=first.frame, captured_at=first.captured_at, previous=previous, current=top
+            source=first.source,
+            region=first.region,
+            frame=first.frame,
+            captured_at=first.captured_at,
+            previous=previous,
+            current=top,
         )

@@ -4,6 +4,8 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
+from ottad.views import view_name
+
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True, serialize_by_alias=True, protected_namespaces=())
@@ -22,15 +24,27 @@ class Message(Record):
         return f"{self.family}/"
 
 
+class OfView(Message):
+    source: str
+    region: str | None = Field(default=None, description="Null for a source with no regions.")
+
+    @property
+    def view(self) -> str:
+        return view_name(self.source, self.region)
+
+    @property
+    def topic(self) -> str:
+        return f"{self.family}/{self.view}/"
+
+
 class Class(Record):
     index: int
     label: str
     score: float
 
 
-class Prediction(Message):
+class Prediction(OfView):
     family = "prediction"
-    source: str
     frame: int = Field(description="The position in the source, dropped frames included.")
     captured_at: float = Field(description="Unix seconds.")
     latency_ms: float
@@ -41,22 +55,13 @@ class Prediction(Message):
     reliable: bool = Field(default=True, description="False when the answer shouldn't be acted on.")
     reused: bool = Field(default=False, description="The view hasn't changed, so this is the answer before it.")
 
-    @property
-    def topic(self) -> str:
-        return f"{self.family}/{self.source}/"
 
-
-class Change(Message):
+class Change(OfView):
     family = "change"
-    source: str
     frame: int = Field(description="The first frame of the new class.")
     captured_at: float
-    previous: Class | None = Field(description="Null for a source's first class.")
+    previous: Class | None = Field(description="Null for a view's first class.")
     current: Class
-
-    @property
-    def topic(self) -> str:
-        return f"{self.family}/{self.source}/"
 
 
 class Event(Message):
@@ -65,10 +70,17 @@ class Event(Message):
     kind: str
     reason: str
     source: str | None = None
+    region: str | None = None
 
     @property
     def topic(self) -> str:
         return f"{self.family}/{self.kind}/"
+
+
+class RegionStatus(Record):
+    model: str
+    health: str | None = Field(description="Of its last prediction.")
+    unreliable: str | None
 
 
 class SourceStatus(Record):
@@ -85,6 +97,7 @@ class SourceStatus(Record):
     unreliable: str | None = Field(default=None, description="Why, during a spell of unreliable answers.")
     updates: int
     rollbacks: int
+    regions: dict[str, RegionStatus] = Field(default_factory=dict)
 
 
 class Use(Record):

@@ -10,8 +10,9 @@ from typing import Any
 
 from ottad.bus.messages import Change, Event, Message, Status
 from ottad.config import uris
-from ottad.config.schema import MqttConfig
+from ottad.config.schema import MAX_VIEWS, MqttConfig
 from ottad.errors import UsageError
+from ottad.views import view_name
 
 # Home Assistant shows a null label as unknown.
 _UNKNOWN = dict.fromkeys(("index", "label", "score", "frame", "captured_at"))
@@ -36,7 +37,7 @@ class MqttOutput:
         self._config, self._lock = config, threading.RLock()
         self._availability = f"{config.prefix}/availability"
         self._retained = {self._availability: "online"}
-        self._sources: set[str] = set()
+        self._views: set[str] = set()
         self._states: dict[str, dict[str, Any]] = {}
         self._unreliable: dict[str, bool] = {}
         self._complained = False
@@ -45,7 +46,7 @@ class MqttOutput:
         if config.tls:
             client.tls_set()
         client.will_set(self._availability, "offline", qos=1, retain=True)
-        client.max_queued_messages_set(1000)
+        client.max_queued_messages_set(4 * MAX_VIEWS)  # a connection sends up to three retained topics for each
         client.reconnect_delay_set(1, 15)
         client.on_connect = self._connected
         client.on_connect_fail = lambda *_: self._complain("it can't be reached")
@@ -57,37 +58,46 @@ class MqttOutput:
         prefix = self._config.prefix
         if isinstance(message, Change):
             when = {"frame": message.frame, "captured_at": message.captured_at}
-            self._states[message.source] = message.current.model_dump() | when
-            self._retain_state(message.source)
+            self._states[message.view] = message.current.model_dump() | when
+            self._retain_state(message.view)
         elif isinstance(message, Event):
             if message.source and message.kind in ("unreliable", "reliable"):
-                self._unreliable[message.source] = message.kind == "unreliable"
-                self._retain_state(message.source)
+                view = view_name(message.source, message.region)
+                self._unreliable[view] = message.kind == "unreliable"
+                self._retain_state(view)
             if self._client.is_connected():
                 self._client.publish(f"{prefix}/event/{message.kind}", message.model_dump_json(), qos=1)
         elif isinstance(message, Status):
-            for name in self._sources - message.sources.keys():
-                self._retain(self._discovery_topic(name), "")
-            self._sources = set(message.sources)
-            for name, source in message.sources.items():
-                self._retain(self._discovery_topic(name), self._discovery(name))
-                self._retain(f"{prefix}/{name}/availability", "online" if source.state == "running" else "offline")
+            self._announce(message)
 
-    def _retain_state(self, source: str) -> None:
-        state = _UNKNOWN if self._unreliable.get(source) else self._states.get(source, _UNKNOWN)
-        self._retain(f"{self._config.prefix}/{source}/state", json.dumps(state))
+    def _announce(self, status: Status) -> None:
+        """A sensor for each view, available while its source runs."""
+        views = {view_name(name, region) for name, each in status.sources.items() for region in each.regions or [""]}
+        for view in self._views - views:
+            self._retain(self._discovery_topic(view), "")
+        for view in views - self._views:
+            self._retain(self._discovery_topic(view), self._discovery(view))
+        self._views = views
+        for name, source in status.sources.items():
+            self._retain(
+                f"{self._config.prefix}/{name}/availability", "online" if source.state == "running" else "offline"
+            )
 
-    def _discovery_topic(self, source: str) -> str:
-        return f"{self._config.discovery_prefix}/sensor/{_identifier(self._config.prefix)}/{_identifier(source)}/config"
+    def _retain_state(self, view: str) -> None:
+        state = _UNKNOWN if self._unreliable.get(view) else self._states.get(view, _UNKNOWN)
+        self._retain(f"{self._config.prefix}/{view}/state", json.dumps(state))
 
-    def _discovery(self, source: str) -> str:
-        prefix, node = self._config.prefix, _identifier(self._config.prefix)
+    def _discovery_topic(self, view: str) -> str:
+        return f"{self._config.discovery_prefix}/sensor/{_identifier(self._config.prefix)}/{_identifier(view)}/config"
+
+    def _discovery(self, view: str) -> str:
+        prefix, node, source = self._config.prefix, _identifier(self._config.prefix), view.partition("/")[0]
         entity = {
-            "name": source,
-            "unique_id": f"{node}_{_identifier(source)}",
-            "state_topic": f"{prefix}/{source}/state",
+            "name": view.replace("/", " "),
+            "unique_id": f"{node}_{_identifier(view)}",
+            "state_topic": f"{prefix}/{view}/state",
             "value_template": "{{ value_json.label }}",
-            "json_attributes_topic": f"{prefix}/{source}/state",
+            "json_attributes_topic": f"{prefix}/{view}/state",
             "availability": [{"topic": self._availability}, {"topic": f"{prefix}/{source}/availability"}],
             "availability_mode": "all",
             "device": {"identifiers": [node], "name": prefix, "model": "ottad"},

@@ -1,4 +1,4 @@
-"""From a doubt about each answer to the spells in which a source can't be relied on."""
+"""From a doubt about each answer to the spells in which a view can't be relied on."""
 
 from collections import Counter, deque
 
@@ -7,7 +7,7 @@ _STARTS_AT, _ENDS_AT = 12, 4  # unreliable answers in the window
 
 
 class Spell:
-    """For one source. `reason` is None outside a spell."""
+    """For one view. `reason` is None outside a spell."""
 
     def __init__(self) -> None:
         self.reason: str | None = None

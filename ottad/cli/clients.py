@@ -61,7 +61,7 @@ def _gist(message: "Message") -> str:
         case Change():
             return f"{message.previous.label if message.previous else '(start)'} -> {message.current.label}"
         case Event():
-            return ": ".join(filter(None, [message.source, message.reason]))
+            return ": ".join(filter(None, [message.source, message.region, message.reason]))
         case Status():
             sources = ", ".join(f"{name} {each.state} and {each.activity}" for name, each in message.sources.items())
             return f"{message.health}, {message.rates['frames_per_s']} frames/s; {sources}"
@@ -75,6 +75,10 @@ def _ask(settings: Settings, command: Any, source: str | None = None) -> dict[st
     config = settings.load()
     endpoint = places.control_endpoint(config.control.endpoint, config.state.dir, client=True)
     return ask(endpoint, Request(command=command, source=source))
+
+
+def _doubted_regions(source: dict[str, Any]) -> dict[str, str]:
+    return {name: region["unreliable"] for name, region in source.get("regions", {}).items() if region["unreliable"]}
 
 
 @click.command()
@@ -93,6 +97,7 @@ def status(settings: Settings, as_json: bool) -> None:
             f"{name}: {source['state']}, {source['frames_per_s']} frames/s, {source['published']} published{drops}",
             f"  {source['activity']}: {source['why']}",
             *([f"  unreliable: {source['unreliable']}"] if source.get("unreliable") else []),
+            *(f"  {region} unreliable: {why}" for region, why in _doubted_regions(source).items()),
             f"  watchdog {source['watchdog']}, {source['updates']} updates, {source['rollbacks']} rollbacks",
         ]
     for name, use in state["budget"].items():

@@ -20,7 +20,11 @@ def _items(values: list[str]) -> list[str]:
 def _with_stream(command: Callable[..., None]) -> Callable[..., None]:
     """Adds flags that are short for keys under `replay`."""
 
-    @click.option("--protocol", help="continual, reset, gradual, mixed or correlated.")
+    @click.option("--protocol", help="camera, continual, reset, gradual, mixed or correlated.")
+    @click.option("--fps", type=float, help="Play as a camera at this rate would.")
+    @click.option("--source", metavar="NAME", help="Cut frames as this source of the config, or SOURCE/REGION, does.")
+    @click.option("--precut", is_flag=True, default=None, help="The images are rotated and cropped already.")
+    @click.option("--spans", metavar="FILE", help="A video's labels: a CSV of start, end and label.")
     @click.option("--loops", type=int, help="Times through the stream.")
     @click.option("--corrupt", multiple=True, metavar="NAMES", help="Corruptions to apply, with commas, or all.")
     @click.option("--severity", type=int, help="From 1 to 5.")
@@ -29,7 +33,8 @@ def _with_stream(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--seed", type=int, help="Short for adapt.seed.")
     @wraps(command)
     def wrapped(settings: Settings, seed: int | None, **rest: Any) -> None:
-        flags = {f"replay.{name}": rest.pop(name) for name in ("protocol", "loops", "severity", "limit")}
+        plain = ("protocol", "fps", "source", "precut", "spans", "loops", "severity", "limit")
+        flags = {f"replay.{name}": rest.pop(name) for name in plain}
         flags |= {f"replay.{name}": _items(rest.pop(name)) for name in ("corrupt", "domains")}
         command(settings=settings.plus(flags | {"adapt.seed": seed}), **rest)
 
@@ -50,12 +55,14 @@ def replay(settings: Settings, data: Path, summary: Path | None, predictions: Pa
     check_writable(*outputs)
     if len({path.resolve() for path in [data, *outputs]}) <= len(outputs):
         raise UsageError("DATA, --json, --predictions and --report should all be different files")
-    from ottad.engine import open_model
-    from ottad.replay import report, scores
-    from ottad.replay.run import Replay, open_stream
+    from ottad.replay import inputs, report, scores
+    from ottad.replay.run import Replay
 
-    model = open_model(config)
-    player = Replay(model, config, open_stream(data, model, config))
+    if existing := [path.resolve() for path in outputs if path.exists()]:
+        read = inputs.data_files(data, config.replay.spans) if not data.is_dir() else ()
+        if clash := next((file for file in read if file.resolve() in existing), None):
+            raise UsageError(f"{clash} is part of DATA, so it can't be an output")
+    player = Replay.open(data, config)
     with ExitStack() as stack:
         result = player.run(
             stack.enter_context(predictions.open("w", newline="", encoding="utf-8")) if predictions else None
@@ -91,7 +98,8 @@ def sweep(
     grid: dict[str, list[Any]] = {"adapt.method": methods.names() if _items(names) == ["all"] else _items(names)}
     grid |= {"adapt.seed": _items(seeds)}
     grid |= parse_overrides(text.replace("=", "=[", 1) + "]" for text in vary)
-    runs = expand(data, settings.file, settings.overrides, {key: values for key, values in grid.items() if values})
+    grid = {key: values for key, values in grid.items() if values}
+    runs = expand(data, settings.file, settings.overrides, grid, out)
     results = sweep(runs, out, **where)
     (out / "report.html").write_text(report.render(results, data.name), encoding="utf-8")
     (out / "results.jsonl").write_text("".join(r.model_dump_json() + "\n" for r in results), encoding="utf-8")
@@ -125,7 +133,7 @@ def list_methods(name: str | None) -> None:
         adapter = methods.find(each)(model, AdaptConfig(method=each))
         cost = adapter.flops(frames, learn=True) / (frames * model.forward_flops)
         trains = "heads" if adapter.descent.parameters and not adapter.student.trained else adapter.trains
-        rows.append([each, adapter.paper, trains, BudgetConfig().compute_ratio if adapter.rationed else cost])
+        rows.append([each, adapter.paper, trains, BudgetConfig().compute_ratio if adapter.keeps_ratio else cost])
     click.echo(tabulate(rows, ["method", "paper", "trains", "cost"], floatfmt=".2f"))
     click.echo(
         "\nCost: counted FLOPs over plain inference on ViT-Ti/16, with an update on every batch and every frame kept.\n"

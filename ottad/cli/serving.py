@@ -30,7 +30,7 @@ def run(settings: Settings) -> None:
 def check(settings: Settings) -> None:
     """Check the config, model and budgets, and print the plan."""
     from ottad.bus import keys, mqtt
-    from ottad.stream.readers import locate
+    from ottad.daemon.readers import locate
 
     config = settings.load()
     for source in config.sources:
@@ -41,11 +41,12 @@ def check(settings: Settings) -> None:
         mqtt.check(config.mqtt)
     from tabulate import tabulate
 
-    from ottad.daemon.planner import Planner
-    from ottad.engine import open_model
+    from ottad.daemon.description import describe
+    from ottad.engine.opening import open_models, open_planner
 
-    rows = Planner(open_model(config), config).describe(config)
-    click.echo(tabulate([(name, printable(text)) for name, text in rows.items()], tablefmt="plain"))
+    models = open_models(config)
+    rows = describe(config, models, open_planner(config, models))
+    click.echo(tabulate([(name, printable(text)) for name, text in rows], tablefmt="plain"))
 
 
 @click.command()

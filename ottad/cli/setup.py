@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ottad.cli.options import PATH, Settings, check_writable, with_settings, with_sources
-from ottad.errors import UsageError, suggest
+from ottad.errors import UsageError
 
 
 @click.command()
@@ -32,47 +32,50 @@ def init(settings: Settings, out: Path, checkpoint: str | None, labels: str | No
 @click.argument("place", metavar="DIR", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE")
 @with_settings
-@click.option("--source", help="Rotate and crop as this source of the config does.")
-def calibrate(settings: Settings, place: Path, out: Path, source: str | None) -> None:
+@click.option("--source", metavar="NAME", help="Cut frames as this source of the config, or SOURCE/REGION, does.")
+@click.option("--precut", is_flag=True, help="The images are rotated and cropped already.")
+def calibrate(settings: Settings, place: Path, out: Path, source: str | None, precut: bool) -> None:
     """Record good conditions from the unlabelled images or video in DIR."""
+    from ottad.config.feeds import Setup, choose_feed
+
     config = settings.load()
     check_writable(out)
-    sources = {each.name: each for each in config.sources}
-    if source and source not in sources:
-        raise UsageError(f"the config has no source `{source}`{suggest(source, sources)}")
+    feed = choose_feed(config, source, precut=precut)
     from ottad.calibrate import calibrate, describe
     from ottad.engine import open_model
     from ottad.files import write_atomically
 
-    model = open_model(config)
-    calibration = calibrate(model, place, sources.get(source or ""))
+    model = open_model(feed.config)
+    calibration = calibrate(model, place, feed)
     write_atomically(out, calibration.to_bytes(model), private=True)
-    click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set `adapt.calibration` to it")
+    key = "`adapt.calibration`" if feed.setup == Setup.of(config) else "the source's or region's `calibration`"
+    click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set {key} to it")
     click.echo(describe(calibration, model))
 
 
 @click.command()
 @with_settings
 def fetch(settings: Settings) -> None:
-    """Download the model, so that the daemon can start offline."""
+    """Download the models, so that the daemon can start offline."""
     config = settings.load()
+    from ottad.config.feeds import feeds_of
     from ottad.model.loading import load_network
 
-    load_network(config.model)
-    click.echo(f"{config.model.name} is ready")
+    for model in {feed.setup.model: feed.config.model for feed in feeds_of(config)}.values():
+        load_network(model)
+        click.echo(f"{model.name} is ready")
 
 
 @click.command()
 @click.argument("folder", type=PATH)
 @with_settings
-@click.option("--source", help="Whose state, by name. Needed if there are several.")
+@click.option("--source", help="Whose state: SOURCE, or SOURCE/REGION. Needed if there are several.")
 def export(settings: Settings, folder: Path, source: str | None) -> None:
     """Write the saved, adapted weights to FOLDER, for timm."""
     config = settings.load()
-    from ottad.engine import open_model
     from ottad.export import export, saved_engine
 
-    engine = saved_engine(open_model(config), config, source)
+    engine = saved_engine(config, source)
     export(engine, folder)
     click.echo(f"wrote {folder}; load it with timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)")
     if not engine.adapter.answering.distance():

@@ -11,7 +11,7 @@ from ottad.config.schema import Config
 from ottad.errors import UsageError, suggest
 
 MAX_BYTES = 256 * 1024
-_PATH_KEYS = ("checkpoint", "labels", "calibration", "dir", "secret_key", "clients")
+_PATH_KEYS = ("checkpoint", "labels", "calibration", "dir", "secret_key", "clients", "spans")
 Model = TypeVar("Model", bound=BaseModel)
 
 

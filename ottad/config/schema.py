@@ -1,72 +1,49 @@
 """Every config key, with its type, range, default and meaning."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
-    AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     ValidationInfo,
     field_validator,
-    model_validator,
 )
 
 from ottad.config import places, uris
+from ottad.config.fields import (
+    Count,
+    File,
+    Name,
+    NonNegative,
+    Number,
+    Positive,
+    Roi,
+    Section,
+    Whole,
+    beside_config,
+    key,
+)
+from ottad.config.fields import Fraction as Fraction
+from ottad.config.fields import Switch as Switch
 
-MAX_SOURCES = 32
+MAX_VIEWS = 1024
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5555"
-
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return places.anchored(path, info.context or Path())
 
 
 def _unquoted(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
+def _refuse_twins(names: list[str], things: str) -> None:
+    if twice := next((name for name, count in Counter(names).items() if count > 1), None):
+        raise ValueError(f"has two {things} named `{twice}`")
+
+
 def _off(value: Any) -> Any:
     return None if value is False or str(value).lower() in ("off", "no", "false") else value
-
-
-Number = BeforeValidator(_not_bool)
-Positive = Annotated[float, Field(gt=0), Number]
-NonNegative = Annotated[float, Field(ge=0), Number]
-Fraction = Annotated[float, Field(ge=0, le=1), Number]
-Count = Annotated[int, Field(ge=1), Number]
-Whole = Annotated[int, Field(ge=0), Number]
-Switch = Annotated[bool, Field()]
-File = Annotated[Path, AfterValidator(_beside_config)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-        hide_input_in_errors=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_default(cls, values: Any) -> Any:
-        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
-
-
-def key(default: Any, meaning: str, **limits: Any) -> Any:
-    if callable(default):
-        return Field(default_factory=default, description=meaning, **limits)
-    return Field(default, description=meaning, **limits)
 
 
 class ModelConfig(Section):
@@ -84,6 +61,20 @@ class ModelConfig(Section):
         None, "Compute threads. Default: the physical cores at hand, or 1 beside a GPU.", le=1024
     )
 
+    @field_validator("name")
+    @classmethod
+    def _local(cls, name: str, info: ValidationInfo) -> str:
+        if name.startswith("local-dir:"):
+            return f"local-dir:{beside_config(Path(name.removeprefix('local-dir:')), info)}"
+        return name
+
+
+class RegionConfig(Section):
+    name: Name = key(..., "Letters, digits, `_`, `-` and `.`.")
+    roi: Roi = key(..., "`[left, top, width, height]` as fractions of the rotated frame.")
+    model: ModelConfig | None = key(None, "Its own model, with the keys of `model`. Default: the source's.")
+    calibration: File | None = key(None, "Its own. Default: the source's, if the model is too.")
+
 
 def _as_written(schema: dict[str, Any]) -> None:
     """In a file, a source may be a bare URI, and needs no name."""
@@ -93,35 +84,30 @@ def _as_written(schema: dict[str, Any]) -> None:
 
 class SourceConfig(Section):
     model_config = ConfigDict(json_schema_extra=_as_written)
-    name: str = key(..., "Letters, digits, `_`, `-` and `.`. Default: the file's name, or `cam0`, `cam1`, ...")
+    name: Name = key(..., "Letters, digits, `_`, `-` and `.`. Default: the file's name, or `cam0`, `cam1`, ...")
     uri: str = key(..., "An RTSP or HTTP URL, a camera's number or device path, a video file or a folder of images.")
     password_env: str | None = key(None, "The environment variable that holds the camera's password.")
     password_credential: str | None = key(None, "The systemd credential that holds it.")
     rotate: Annotated[Literal[0, 90, 180, 270], BeforeValidator(_unquoted)] = key(0, "Degrees clockwise.")
-    roi: tuple[Fraction, Fraction, Fraction, Fraction] | None = key(
-        None, "`[left, top, width, height]` as fractions of the rotated frame."
-    )
+    roi: Roi | None = key(None, "`[left, top, width, height]` as fractions of the rotated frame.")
+    regions: list[RegionConfig] = key(list, "Parts of the frame that each get their own answers.", max_length=MAX_VIEWS)
+    model: ModelConfig | None = key(None, "Its own model, with the keys of `model`.")
+    calibration: File | None = key(None, "Its own. Default: `adapt.calibration`, unless it has its own model.")
     max_fps: Positive | None = key(None, "Take at most this many frames a second of a camera's or video's time.")
     timeout_s: Positive = key(5.0, "A live source that is silent this long is reopened.")
-
-    @field_validator("name")
-    @classmethod
-    def _name(cls, name: str) -> str:
-        if not uris.NAME.fullmatch(name):
-            raise ValueError("should be 1 to 64 letters, digits, `_`, `-` or `.`")
-        return name
 
     @field_validator("uri")
     @classmethod
     def _uri(cls, uri: str, info: ValidationInfo) -> str:
         return uris.normalise(uri, info.context or Path())
 
-    @field_validator("roi")
+    @field_validator("regions")
     @classmethod
-    def _roi(cls, roi: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if roi and not all(size > 0 and start + size <= 1 + 1e-9 for start, size in (roi[::2], roi[1::2])):
-            raise ValueError("should be [left, top, width, height], in fractions, inside the frame")
-        return roi
+    def _regions(cls, regions: list[RegionConfig], info: ValidationInfo) -> list[RegionConfig]:
+        _refuse_twins([region.name for region in regions], "regions")
+        if regions and info.data.get("roi"):
+            raise ValueError("can't go with the source's `roi`; each region has its own, of the whole frame")
+        return regions
 
 
 class AdaptConfig(Section):
@@ -217,7 +203,13 @@ class StateConfig(Section):
 
 
 class ReplayConfig(Section):
-    protocol: Literal["continual", "reset", "gradual", "mixed", "correlated"] = key("continual", "The order of play.")
+    protocol: Literal["camera", "continual", "reset", "gradual", "mixed", "correlated"] | None = key(
+        None, "The order of play. Default: `camera` for your own recordings, and `continual` for benchmarks."
+    )
+    fps: Positive | None = key(None, "The camera's rate. Default: the source's `max_fps`, or the video's own.", le=1e4)
+    source: str | None = key(None, "Whose views, model and calibration to use: `SOURCE` or `SOURCE/REGION`.")
+    precut: bool = key(False, "The images are rotated and cropped already.")
+    spans: File | None = key(None, "A video's labels. Default: the CSV file beside it, with its name.")
     loops: Count = key(1, "Times through the stream, with no reset between.")
     corrupt: list[str] = key(list, "Corruptions to apply to a clean set, or `[all]`.")
     severity: Count = key(5, "For corrupted sets and `corrupt`.", le=5)
@@ -233,7 +225,7 @@ class SweepConfig(Section):
 
 class Config(Section):
     model: ModelConfig = Field(default_factory=ModelConfig)
-    sources: list[SourceConfig] = Field(default_factory=list, max_length=MAX_SOURCES)
+    sources: list[SourceConfig] = Field(default_factory=list, max_length=MAX_VIEWS)
     adapt: AdaptConfig = Field(default_factory=AdaptConfig)
     budget: BudgetConfig = Field(default_factory=BudgetConfig)
     watchdog: WatchdogConfig = Field(default_factory=WatchdogConfig)
@@ -249,7 +241,7 @@ class Config(Section):
     @classmethod
     def _named(cls, sources: Any) -> Any:
         """A bare URI is a source too, and a source with no name gets one that no other has."""
-        if not isinstance(sources, list) or len(sources) > MAX_SOURCES:
+        if not isinstance(sources, list) or len(sources) > MAX_VIEWS:
             return sources
         sources = [{"uri": source} if isinstance(source, str | int) else source for source in sources]
         entries = [source for source in sources if isinstance(source, dict)]
@@ -262,14 +254,7 @@ class Config(Section):
     @field_validator("sources")
     @classmethod
     def _distinct(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
-        names = [source.name for source in sources]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"has two sources named `{twice}`")
+        _refuse_twins([source.name for source in sources], "sources")
+        if (views := sum(len(source.regions) or 1 for source in sources)) > MAX_VIEWS:
+            raise ValueError(f"has {views} views, and the limit is {MAX_VIEWS}")
         return sources
-
-    @field_validator("model")
-    @classmethod
-    def _local_model(cls, model: ModelConfig, info: ValidationInfo) -> ModelConfig:
-        if model.name.startswith("local-dir:"):
-            model.name = f"local-dir:{_beside_config(Path(model.name.removeprefix('local-dir:')), info)}"
-        return model

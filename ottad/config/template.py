@@ -16,6 +16,8 @@ _EXAMPLES = {
     "uri": "rtsp://viewer@camera.example/stream",
     "password_env": "DOOR_PASSWORD",
     "roi": [0.25, 0.0, 0.5, 1.0],
+    "regions": [{"name": "left", "roi": [0, 0, 0.5, 1]}, {"name": "right", "roi": [0.5, 0, 0.5, 1]}],
+    "model": {"name": "local-dir:door-model"},
     "max_fps": 5,
     "gflops_per_s": 40,
     "memory_mb": 2000,

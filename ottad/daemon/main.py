@@ -14,8 +14,8 @@ from ottad.config import places
 from ottad.config.schema import Config
 from ottad.daemon import notify
 from ottad.daemon.outputs import Outputs
+from ottad.daemon.readers import locate
 from ottad.errors import UsageError
-from ottad.stream.readers import locate
 
 _GRACE_S = 2.0  # for the batch in hand
 _LAST_S = 4.3
@@ -43,9 +43,8 @@ def run_daemon(load: Callable[[], Config]) -> int:
             from ottad.daemon.monitor import Monitor
             from ottad.daemon.service import Service
             from ottad.daemon.web import WebServer
-            from ottad.engine import open_model
 
-            service = Service(config, open_model(config), outputs)
+            service = Service(config, outputs)
         monitor = Monitor(service)
         if config.http.listen:
             WebServer(config.http, monitor, outputs, stack)
@@ -69,7 +68,7 @@ def run_daemon(load: Callable[[], Config]) -> int:
         signal.signal(signal.SIGHUP, lambda *_: service.later(lambda: service.reload(load)))
         monitor.start()
         log.info("publishing on %s", config.publish.endpoint)
-        notify.notify(READY=1, STATUS=f"{config.adapt.method} on {service.model.device}")
+        notify.notify(READY=1, STATUS=f"{config.adapt.method} on {service.device}")
         try:
             service.run()
         except _StopError:
@@ -80,7 +79,7 @@ def run_daemon(load: Callable[[], Config]) -> int:
             service.close()
         # Not reached after an error: a poisoned GPU context must save nothing.
         monitor.stop()
-        service.lanes.save()
+        service.engines.save()
         return int(service.failed and not service.stopping)
 
 

@@ -4,21 +4,25 @@ import threading
 import time
 from collections import Counter, deque
 
-from ottad.bus.messages import SourceStatus, Status, Use
+from ottad.bus.messages import RegionStatus, SourceStatus, Status, Use
 from ottad.config import uris
+from ottad.config.feeds import Feed
 from ottad.daemon import notify
+from ottad.daemon.readers import Reader
 from ottad.daemon.service import Service
 from ottad.model import runtime
+from ottad.views import view_name
 
 _STALLED_S = 30.0
 _RATE_S = 5
 HISTORY_S = 120
+_WORST_FIRST = ("backoff", "recovering", "suspect", "ok")
 
 
 class Monitor(threading.Thread):
     def __init__(self, service: Service) -> None:
         super().__init__(name="monitor", daemon=True)
-        self.history: deque[Status] = deque(maxlen=HISTORY_S)
+        self.history: deque[dict[str, Use]] = deque(maxlen=HISTORY_S)
         self._service = service
         self._done = threading.Event()
         self._alive_at = time.monotonic()
@@ -36,7 +40,7 @@ class Monitor(threading.Thread):
         while True:
             now = time.monotonic()
             # Passes count as progress too: one batch of a costly method can outlast the unit's WatchdogSec.
-            if progress != (progress := (service.turns, service.model.flops)):
+            if progress != (progress := (service.turns, sum(model.flops for model in service.models.values()))):
                 self._alive_at = now
                 if ping_s:
                     notify.notify(WATCHDOG=1)
@@ -45,15 +49,15 @@ class Monitor(threading.Thread):
                 self._publish()
             if service.save_soon or now - saved_at > service.config.state.save_every_s:
                 service.save_soon, saved_at = False, now
-                threading.Thread(target=service.lanes.save, name="save", daemon=True).start()
+                threading.Thread(target=service.engines.save, name="save", daemon=True).start()
             if self._done.wait(min(1.0, ping_s or 1.0)):
                 return
 
     def _publish(self) -> None:
         status = self.status()
         published = {name: source.published for name, source in status.sources.items()}
-        self._counts.append((time.monotonic(), published, sum(e.updates for e in self._service.lanes.engines.values())))
-        self.history.append(status)
+        self._counts.append((time.monotonic(), published, sum(e.updates for e in self._service.engines.all())))
+        self.history.append(status.budget)
         self._service.outputs.send(status)
         self._service.outputs.publisher.has_been_heard()
 
@@ -64,15 +68,15 @@ class Monitor(threading.Thread):
         with service.inbox.lock:
             sources = {name: self._source(name, published.get(name, 0), seconds) for name in service.readers}
             gflops = service.inbox.scheduler.gflops_per_s()
-        engines, budget = service.lanes.engines.values(), service.config.budget
-        plain = sum(engine.allowance.frames for engine in engines) * service.model.forward_flops
+        engines, budget = service.engines.all(), service.config.budget
+        plain = sum(engine.allowance.frames * engine.model.forward_flops for engine in engines)
         uses = {
             "compute_ratio": (
                 sum(engine.allowance.flops for engine in engines) / max(plain, 1),
-                budget.compute_ratio if any(engine.adapter.rationed for engine in engines) else None,
+                budget.compute_ratio if any(engine.adapter.keeps_ratio for engine in engines) else None,
             ),
             "gflops_per_s": (gflops, budget.gflops_per_s),
-            "memory_mb": (runtime.used_bytes(service.model.device, service.decoder_pids()) / 1e6, budget.memory_mb),
+            "memory_mb": (runtime.used_bytes(service.device, service.decoder_pids()) / 1e6, budget.memory_mb),
             "latency_ms": (max(service.outputs.latencies_ms.copy(), default=0), budget.latency_ms),
         }
         troubled = any(s.state in ("lost", "failed") or s.watchdog == "backoff" for s in sources.values())
@@ -80,10 +84,10 @@ class Monitor(threading.Thread):
             run=service.outputs.publisher.run,
             at=time.time(),
             health="stalled" if time.monotonic() - self._alive_at > _STALLED_S else "degraded" if troubled else "ok",
-            model=service.model.name,
+            model=", ".join(dict.fromkeys(model.name for model in service.models.values())),
             method=service.config.adapt.method,
-            device=str(service.model.device),
-            frozen=service.frozen,
+            device=str(service.device),
+            frozen=service.paused,
             sources=sources,
             rates={
                 "frames_per_s": round(sum(source.frames_per_s for source in sources.values()), 2),
@@ -94,23 +98,39 @@ class Monitor(threading.Thread):
         )
 
     def _source(self, name: str, published_before: int, seconds: float) -> SourceStatus:
-        service = self._service
-        reader, queue, engine = service.readers[name], service.inbox.scheduler.queues[name], service.lanes.of(name)
+        service, reader = self._service, self._service.readers[name]
+        queues = [service.inbox.scheduler.queues[feed.name] for feed in reader.feeds]
+        read, published = sum(queue.read for queue in queues), sum(queue.published for queue in queues)
+        drops: Counter[str] = sum((queue.drops for queue in queues), Counter())
+        engines = [service.engines.of(feed) for feed in reader.feeds]
+        engine = min(engines, key=lambda each: (_WORST_FIRST.index(each.watchdog.state), each.activity()[0] == "idle"))
         activity, why = engine.activity()
-        if service.frozen:
+        if service.paused:
             activity, why = "held back", "`ottad freeze` keeps the weights as they are"
+        regions = {region: self._region(feed, region) for feed in reader.feeds for region in feed.boxes if region}
         return SourceStatus(
             uri=uris.redact(reader.source.uri).encode(errors="backslashreplace").decode(),
             state=reader.state,
-            read=queue.read,
-            published=queue.published,
-            queued=queue.read - queue.published - queue.drops.total(),
-            drops=queue.drops,
-            frames_per_s=round(max(queue.published - published_before, 0) / seconds, 2),
+            read=read,
+            published=published,
+            queued=read - published - drops.total(),
+            drops=drops,
+            frames_per_s=round(max(published - published_before, 0) / seconds, 2),
             watchdog=engine.watchdog.state,
             activity=activity,
             why=why,
-            unreliable=spell.reason if (spell := service.outputs.spells.get(name)) else None,
-            updates=engine.updates,
-            rollbacks=engine.rollbacks,
+            unreliable=service.outputs.unreliable(name),
+            updates=sum(each.updates for each in engines),
+            rollbacks=sum(each.rollbacks for each in engines),
+            regions={region.name: regions[region.name] for region in reader.source.regions},
         )
+
+    def _region(self, feed: Feed, region: str) -> RegionStatus:
+        outputs, view = self._service.outputs, view_name(feed.source.name, region)
+        latest = outputs.latest.get(view)
+        health = latest.health if latest else None
+        return RegionStatus(model=feed.config.model.name, health=health, unreliable=outputs.unreliable(view))
+
+    def overviews(self) -> dict[str, Reader]:
+        """The readers that have a whole picture to draw regions on."""
+        return {name: reader for name, reader in self._service.readers.items() if reader.overview is not None}

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -15,11 +15,12 @@ from ottad.bus.publisher import Publisher
 from ottad.bus.spells import Spell
 from ottad.config.schema import Config
 from ottad.types import Frame, Pixels
+from ottad.views import view_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ottad.answers import Answers
+    from ottad.engine.answers import Answers
 
 _QUIET_S = 60.0
 _ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed", "reliable")
@@ -27,24 +28,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Latest:
-    """References only: nothing is encoded until someone looks."""
+class Preview:
+    """Of a source with no regions. References only: nothing is encoded until someone looks."""
 
     pixels: Pixels
-    seen: "Tensor"
-    prediction: Prediction
+    seen: "Tensor | None"
 
 
 class Outputs:
     def __init__(self, config: Config, stack: ExitStack) -> None:
         self.publisher = Publisher(config.publish, stack)
-        self.latest: dict[str, Latest] = {}
+        self.latest: dict[str, Prediction] = {}  # by view
+        self.previews: dict[str, Preview] = {}
         self.events: deque[Event] = deque(maxlen=30)
         self.latencies_ms: deque[float] = deque(maxlen=256)
-        self.spells: dict[str, Spell] = {}
+        self._spells: dict[str, Spell] = defaultdict(Spell)
         self._config = config.publish
         self._mqtt = config.mqtt and MqttOutput(config.mqtt, stack)
-        self._changes: dict[str, ChangeDetector] = {}
+        self._changes: dict[str, ChangeDetector] = defaultdict(lambda: ChangeDetector(self._config.change_frames))
         self._logged: dict[tuple[str, str | None], tuple[float, int]] = {}
 
     def send(self, message: Message) -> None:
@@ -54,16 +55,14 @@ class Outputs:
 
     def predictions(self, frames: list[Frame], answers: "Answers", names: list[list[str]]) -> None:
         top = answers.logits.softmax(1).topk(min(self._config.top_k, len(names)))
-        source = frames[0].source
-        changes = self._changes.setdefault(source, ChangeDetector(self._config.change_frames))
-        spell = self.spells.setdefault(source, Spell())
         for row, (scores, indexes) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
             frame, note = frames[row], answers.notes[row]
             classes = [
                 Class(index=i, label=names[i][0], score=round(s, 6)) for i, s in zip(indexes, scores, strict=True)
             ]
             prediction = Prediction(
-                source=source,
+                source=frame.source,
+                region=frame.region or None,
                 frame=frame.index,
                 captured_at=frame.captured_at,
                 latency_ms=round((time.monotonic() - frame.arrived) * 1000, 2),
@@ -74,19 +73,31 @@ class Outputs:
                 reliable=note.doubt is None,
                 reused=note.reused,
             )
-            self.publisher.send(prediction)
-            self.latencies_ms.append(prediction.latency_ms)
-            if change := changes.observe(prediction):
-                self.send(change)
-            if spell.observe(note.doubt):
-                kind = "unreliable" if spell.reason else "reliable"
-                self.event(kind, spell.reason or "answers can be acted on again", source)
-        self.latest[source] = Latest(frames[-1].pixels, answers.last_seen, prediction)
+            self._publish(prediction, note.doubt)
+        if not frame.region:
+            before = self.previews.get(frame.source)
+            seen = before.seen if before and answers.last_seen is None else answers.last_seen
+            self.previews[frame.source] = Preview(frame.pixels, seen)
 
-    def event(self, kind: str, reason: str, source: str | None = None) -> None:
+    def _publish(self, prediction: Prediction, doubt: str | None) -> None:
+        view = prediction.view
+        self.publisher.send(prediction)
+        self.latest[view] = prediction
+        self.latencies_ms.append(prediction.latency_ms)
+        if change := self._changes[view].observe(prediction):
+            self.send(change)
+        if (spell := self._spells[view]).observe(doubt):
+            kind = "unreliable" if spell.reason else "reliable"
+            self.event(kind, spell.reason or "answers can be acted on again", prediction.source, prediction.region)
+
+    def unreliable(self, view: str) -> str | None:
+        """Why, during a spell of unreliable answers."""
+        return spell.reason if (spell := self._spells.get(view)) else None
+
+    def event(self, kind: str, reason: str, source: str | None = None, region: str | None = None) -> None:
         """Every event is published. Repeats within a minute are only counted in the log."""
         reason = reason.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
-        event = Event(at=time.time(), kind=kind, reason=reason, source=source)
+        event = Event(at=time.time(), kind=kind, reason=reason, source=source, region=region)
         self.send(event)
         self.events.append(event)
         last, skipped = self._logged.get((kind, source), (-math.inf, 0))
@@ -96,4 +107,4 @@ class Outputs:
         self._logged[kind, source] = time.monotonic(), 0
         more = f" ({skipped} more since it was last logged)" if skipped else ""
         level = logging.INFO if kind in _ROUTINE else logging.WARNING
-        log.log(level, "%s%s: %s%s", kind, f" {source}" if source else "", reason, more)
+        log.log(level, "%s%s: %s%s", kind, f" {view_name(source, region)}" if source else "", reason, more)

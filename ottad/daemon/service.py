@@ -1,26 +1,28 @@
 """The inference loop, and what changes it from outside: commands and reloads."""
 
 import logging
-import queue
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as StillBusyError
 from dataclasses import replace
+from itertools import groupby
+from queue import SimpleQueue
 from typing import Any
 
-from ottad.backends.backbone import Backbone
+from ottad.budget.planner import Fit
+from ottad.budget.scheduler import Batch, Scheduler
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
+from ottad.config.feeds import Feed, feeds_of
 from ottad.config.schema import Config
 from ottad.daemon import notify
-from ottad.daemon.lanes import Lanes
+from ottad.daemon.engines import Engines
+from ottad.daemon.inbox import Inbox
 from ottad.daemon.outputs import Outputs
-from ottad.daemon.planner import Fit, Planner
+from ottad.daemon.readers import Reader
+from ottad.engine.opening import main_device, open_models, open_planner
 from ottad.errors import OttadError, suggest
 from ottad.model import runtime
-from ottad.stream.inbox import Inbox
-from ottad.stream.readers import Reader
-from ottad.stream.scheduler import Batch, Scheduler
 
 _RELOADABLE = ("budget", "sources", "replay", "sweep")
 _SUBSCRIBER_GRACE_S = 0.25  # for the rest of a new subscriber's topics to arrive
@@ -28,16 +30,19 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, config: Config, model: Backbone, outputs: Outputs) -> None:
-        self.config, self.model, self.outputs = config, model, outputs
-        self._planner = Planner(model, config)
+    def __init__(self, config: Config, outputs: Outputs) -> None:
+        self.config, self.outputs = config, outputs
+        self.models = open_models(config)
+        self.device = main_device(self.models)
+        self._planner = open_planner(config, self.models)
         self.fit = self._planner.fit(config)
-        self.inbox = Inbox(Scheduler(config.budget, self.fit.plan, time.monotonic))
-        self.lanes = Lanes(model, config, outputs.event)
+        self.inbox = Inbox(Scheduler(config.budget, time.monotonic))
+        self.engines = Engines(self.models, outputs.event)
         self.readers: dict[str, Reader] = {}
-        self.frozen = self.stopping = self.save_soon = False
+        self._feeds: dict[str, Feed] = {}
+        self.paused = self.stopping = self.save_soon = False
         self.turns = 0
-        self._errands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._errands: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._files_start_at = None if config.publish.wait_for_subscriber else 0.0
         self._install(config, self._new_readers(config))
 
@@ -47,7 +52,7 @@ class Service:
             self.turns += 1
             self._run_errands()
             waiting = self._start_readers()
-            if batch := self.inbox.take(may_learn=not self.frozen, timeout_s=0.05 if waiting else 0.25):
+            if batch := self.inbox.take(may_learn=not self.paused, timeout_s=0.05 if waiting else 0.25):
                 self._serve(batch)
 
     def close(self) -> None:
@@ -85,6 +90,7 @@ class Service:
                 config = self.config.model_copy(update={name: getattr(loaded, name) for name in _RELOADABLE})
                 if not config.sources:
                     raise OttadError("it has no `sources`")
+                self._check_loaded(config)
                 fit, readers = self._planner.fit(config), self._new_readers(config)
             except OttadError as error:
                 self.outputs.event("reload_rejected", f"the old config stays: {error}")
@@ -96,30 +102,43 @@ class Service:
             more = f"; changes to {', '.join(waiting)} need a restart" if waiting else ""
             self.outputs.event("reloaded", f"budgets and sources are as in the file{more}")
 
+    def _check_loaded(self, config: Config) -> None:
+        for feed in feeds_of(config):
+            if feed.setup not in self._planner.needs:
+                raise OttadError(f"a new model or calibration for `{feed.source.name}` needs a restart")
+            self.engines.check(feed)
+
     def _new_readers(self, config: Config) -> dict[str, Reader]:
-        kept = {name: reader for name, reader in self.readers.items() if reader.source in config.sources}
-        return {
-            source.name: kept.get(source.name) or Reader(source, self.model.input, self.inbox, self.outputs.event)
-            for source in config.sources
-        }
+        readers = {}
+        for name, group in groupby(feeds_of(config), key=lambda feed: feed.source.name):
+            feeds = [(feed, self.models[feed.setup.model].input) for feed in group]
+            unchanged = name in self.readers and self.readers[name].source == feeds[0][0].source
+            readers[name] = self.readers[name] if unchanged else Reader(feeds, self.inbox, self.outputs.event)
+        return readers
 
     def _install(self, config: Config, readers: dict[str, Reader]) -> None:
-        for name in readers:
-            self.lanes.open(name)
-            self.lanes.of(name).ration(config.budget.compute_ratio)
-            self.lanes.of(name).reuse = config.budget.reuse
+        feeds = {feed.name: feed for reader in readers.values() for feed in reader.feeds}
+        for feed in feeds.values():
+            self.engines.open(feed)
+            self.engines.of(feed).set_budget(config.budget)
         with self.inbox.lock:
             scheduler = self.inbox.scheduler
-            scheduler.replan(config.budget, self.fit.plan)
+            scheduler.set_budget(config.budget)
             for name, reader in self.readers.items():
                 if readers.get(name) is not reader:
                     reader.stop()
-                if name not in readers:
-                    scheduler.remove(name)
+            for name in self._feeds.keys() - feeds:
+                scheduler.remove(name)
             for name, reader in readers.items():
-                if self.readers.get(name) is not reader:
-                    scheduler.add(name, live=reader.live)
-            self.config, self.readers = config, readers
+                for feed in reader.feeds if self.readers.get(name) is not reader else ():
+                    scheduler.add(feed.name, self.fit.plans[feed.setup], live=reader.live, views=len(feed.boxes))
+            self.config, self.readers, self._feeds = config, readers, feeds
+        self._hand_out_plans()
+
+    def _hand_out_plans(self) -> None:
+        with self.inbox.lock:
+            for name, queue in self.inbox.scheduler.queues.items():
+                queue.plan = self.fit.plans[self._feeds[name].setup]
 
     def _start_readers(self) -> bool:
         """Whether any is still waiting for a subscriber."""
@@ -145,31 +164,30 @@ class Service:
 
     def _obey(self, request: Request) -> str:
         if request.command != "rollback":
-            self.frozen = request.command == "freeze"
-            said = "weights stay as they are" if self.frozen else "weights may be updated again"
-            self.outputs.event("frozen" if self.frozen else "resumed", said)
+            self.paused = request.command == "freeze"
+            said = "weights stay as they are" if self.paused else "weights may be updated again"
+            self.outputs.event("frozen" if self.paused else "resumed", said)
             return said
         if request.source is not None and request.source not in self.readers:
             raise OttadError(f"there is no source `{request.source}`{suggest(request.source, self.readers)}")
         names = list(self.readers) if request.source is None else [request.source]
-        for engine, name in {self.lanes.of(name): name for name in names}.items():
+        engines = {self.engines.of(feed): name for name in names for feed in self.readers[name].feeds}
+        for engine, name in engines.items():
             engine.rollback()
             self.outputs.event("rollback", "the operator asked for it", name)
         self.save_soon = True
         return f"back at the source weights: {', '.join(names)}"
 
     def _serve(self, batch: Batch) -> None:
-        engine, flops, start = self.lanes.of(batch.source), self.model.flops, time.monotonic()
+        feed = self._feeds[batch.feed]
+        engine = self.engines.of(feed)
+        flops, start = engine.model.flops, time.monotonic()
         published = out_of_memory = False
         try:
-            images = self.model.to_images([frame.pixels for frame in batch.frames])
-            health = [frame.health for frame in batch.frames]
-            answers = engine.predict(
-                images, health, learn=batch.learn, source=batch.source, ceiling_flops=batch.ceiling_flops
-            )
+            answers = engine.answer(batch)
             if answers.rollback:
-                self.outputs.event("rollback", answers.rollback, batch.source)
-            self.outputs.predictions(batch.frames, answers, self.model.aliases)
+                self.outputs.event("rollback", answers.rollback, feed.source.name)
+            self.outputs.predictions(batch.frames, answers, engine.model.aliases)
             published = True
             with self.inbox.lock:
                 self.inbox.scheduler.published(batch)
@@ -179,35 +197,33 @@ class Service:
                 raise
             out_of_memory = True  # handled below, where the traceback has let go of its tensors
         with self.inbox.lock:
-            self.inbox.scheduler.done(batch, self.model.flops - flops, time.monotonic() - start)
+            self.inbox.scheduler.done(batch, engine.model.flops - flops, time.monotonic() - start)
             if not published:
                 self.inbox.scheduler.put_back(batch)
         if out_of_memory:
             engine.restore(engine.trusted)
-            self._shrink(batch)
+            self._shrink(feed, batch)
         elif self.config.budget.memory_mb:
             self._refit()
 
     def _refit(self) -> None:
         """What is in use between batches can outgrow the plan's estimate, with a 4K decoder for one."""
-        at_rest = runtime.used_bytes(self.model.device, self.decoder_pids()) - runtime.cached_gpu_bytes(
-            self.model.device
-        )
+        at_rest = runtime.used_bytes(self.device, self.decoder_pids()) - runtime.cached_gpu_bytes(self.device)
         if at_rest > self.fit.resting_bytes:
-            smaller = self._planner.shrunk(self.fit, at_rest)
-            self._replan(smaller, "more memory is in use than was planned")
+            self._replan(self._planner.shrunk(self.fit, at_rest), "more memory is in use than was planned")
 
-    def _shrink(self, batch: Batch) -> None:
-        self.model.graphs.clear()
+    def _shrink(self, feed: Feed, batch: Batch) -> None:
+        for model in self.models.values():
+            model.graphs.clear()
         runtime.release_memory()
-        plan, half = self.fit.plan, len(batch.frames) // 2
+        plan, half = self.fit.plans[feed.setup], len(batch.frames) // 2
         size = plan.batch if batch.learn else max(half, 1)
         smaller = replace(plan, batch=size, update_batch=min(half, plan.update_batch))
-        self._replan(replace(self.fit, plan=smaller), "the device ran out of memory")
+        self._replan(replace(self.fit, plans=self.fit.plans | {feed.setup: smaller}), "the device ran out of memory")
 
     def _replan(self, fit: Fit, reason: str) -> None:
-        changed, self.fit, plan = fit.plan != self.fit.plan, fit, fit.plan
+        changed, self.fit = [plan for setup, plan in fit.plans.items() if plan != self.fit.plans[setup]], fit
         if changed:
-            with self.inbox.lock:
-                self.inbox.scheduler.replan(self.config.budget, plan)
+            self._hand_out_plans()
+        for plan in changed:
             self.outputs.event("shrunk", f"{reason}: batches are now {plan.batch}, and updates {plan.update_batch}")

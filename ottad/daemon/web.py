@@ -16,13 +16,16 @@ import numpy as np
 from PIL import Image
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 
+from ottad.bus.messages import Prediction
 from ottad.config import places
 from ottad.config.schema import HttpConfig
 from ottad.daemon.metrics import StatusCollector
 from ottad.daemon.monitor import Monitor
-from ottad.daemon.outputs import Latest, Outputs
+from ottad.daemon.outputs import Outputs, Preview
+from ottad.daemon.readers import Reader
 from ottad.errors import OttadError
 from ottad.types import Pixels
+from ottad.views import view_name
 
 _MOST_CONNECTIONS = 32
 _ASSETS = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
@@ -62,12 +65,14 @@ class WebServer(ThreadingHTTPServer):
             self._slots.release()
 
     def live(self) -> dict[str, Any]:
-        status, latest = self.monitor.status(), self.outputs.latest.copy()
-        history = self.monitor.history.copy()
+        status, history = self.monitor.status(), self.monitor.history.copy()
+        latest, previews = self.outputs.latest.copy(), self.outputs.previews.copy()
+        whole = [name for name, source in status.sources.items() if name in previews and not source.regions]
         return {
             "status": status.model_dump(),
-            "frames": {name: _preview(latest[name]) for name in status.sources if name in latest},
-            "history": {name: [past.budget[name].used for past in history] for name in status.budget},
+            "frames": {name: _preview(previews[name], latest.get(name)) for name in whole},
+            "overviews": {name: _overview(reader, latest) for name, reader in self.monitor.overviews().items()},
+            "history": {name: [past[name].used for past in history] for name in status.budget},
             "events": [event.model_dump() for event in self.outputs.events.copy()],
         }
 
@@ -115,11 +120,23 @@ class _Handler(BaseHTTPRequestHandler):
         """Requests would flood the journal."""
 
 
-def _preview(latest: Latest) -> dict[str, Any]:
-    raw = seen = _data_url(latest.pixels)
-    if latest.prediction.correction:  # in NumPy: torch would start a second pool of compute threads
-        seen = _data_url((latest.seen.cpu().numpy().transpose(1, 2, 0) * 255).astype(np.uint8))
-    return {"raw": raw, "seen": seen, "prediction": latest.prediction.model_dump()}
+def _preview(preview: Preview, prediction: Prediction | None) -> dict[str, Any]:
+    raw = seen = _data_url(preview.pixels)
+    if prediction and prediction.correction and preview.seen is not None:
+        # In NumPy: torch would start a second pool of compute threads.
+        seen = _data_url((preview.seen.cpu().numpy().transpose(1, 2, 0) * 255).astype(np.uint8))
+    return {"raw": raw, "seen": seen, "prediction": prediction and prediction.model_dump()}
+
+
+def _overview(reader: Reader, latest: dict[str, Prediction]) -> dict[str, Any]:
+    """One picture for all of a source's regions. The page cuts their cards' pictures from it."""
+    assert reader.overview is not None
+    regions = []
+    for region in reader.source.regions:
+        prediction = latest.get(view_name(reader.source.name, region.name))
+        top = prediction.top[0].model_dump() if prediction and prediction.top else None
+        regions.append({"name": region.name, "roi": region.roi, "top": top})
+    return {"picture": _data_url(reader.overview), "regions": regions}
 
 
 def _data_url(pixels: Pixels) -> str:

@@ -1,4 +1,4 @@
-"""Footage made from photos that scikit-image ships."""
+"""Footage made from still pictures."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,18 +6,37 @@ from typing import Any
 
 import cv2
 import numpy as np
-from skimage import data
 
+from ottad.errors import UsageError
 from ottad.types import Pixels
 
 SIDE = 256
 SHOT_FRAMES = 8
 
 
-def shots(count: int, seed: int = 0) -> Iterator[Pixels]:
+def sample_photos() -> list[Pixels]:
+    try:
+        from skimage import data
+    except ImportError:
+        raise UsageError(
+            "the demo's photos come with scikit-image. In ottad's folder, run: pip install \".[demo]\""
+        ) from None
+    return [data.chelsea(), data.coffee(), data.stereo_motorcycle()[0], data.rocket()]
+
+
+def patterns(count: int, seed: int = 0) -> list[Pixels]:
+    """Stand-ins for photos, with detail at every scale."""
+    random = np.random.default_rng(seed)
+
+    def layer(cells: int) -> Any:
+        return cv2.resize(random.normal(0, 30, (cells, 2 * cells, 3)), (2 * SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+
+    return [np.clip(128 + sum(map(layer, (2, 6, 18, 54))), 0, 255).astype(np.uint8) for _ in range(count)]
+
+
+def shots(photos: list[Pixels], count: int, seed: int = 0) -> Iterator[Pixels]:
     """`count` slow pans, each over a different part of one of the photos."""
     random = np.random.default_rng(seed)
-    photos = [data.chelsea(), data.coffee(), data.stereo_motorcycle()[0], data.rocket()]
     for shot in range(count):
         photo = photos[shot % len(photos)][:, :: random.choice([-1, 1])]
         height, width = photo.shape[:2]

@@ -38,7 +38,7 @@ def listen_to_daemon(folder: Path, source: Path, *flags: str) -> Iterator[Messag
 
 def demo(model: str) -> None:
     with tempfile.TemporaryDirectory(prefix="ottad-") as name:
-        folder, clear = Path(name), list(footage.shots(_SHOTS))
+        folder, clear = Path(name), list(footage.shots(footage.sample_photos(), _SHOTS))
         footage.write_video(weather := folder / "weather.avi", [*clear, *footage.foggy(clear)])
         footage.write_video(sunny := folder / "sunny.avi", clear)
 

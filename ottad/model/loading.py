@@ -130,4 +130,5 @@ def _check_fit(wanted: dict[str, Tensor], given: dict[str, Tensor], complaint: s
     faults += [f"`{name}` is not part of the model" for name in given if name not in wanted]
     faults += [f"`{name}` is not finite" for name, value in given.items() if not value.isfinite().all()]
     if faults:
-        raise UsageError(f"{complaint}: {'; '.join(faults[:3])}" + f"; and {len(faults) - 3} more" * (len(faults) > 3))
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise UsageError(f"{complaint}: {'; '.join(faults[:3])}{more}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import os
 import platform
 from collections.abc import Iterable
@@ -62,6 +63,13 @@ def used_bytes(device: torch.device, children: Iterable[int] = ()) -> int:
 
 def gpu_bytes(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def free_gpu_bytes(device: torch.device) -> float:
+    """An integrated GPU draws on the system's memory, and has no limit of its own."""
+    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+        return math.inf
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def cached_gpu_bytes(device: torch.device) -> int:

@@ -38,4 +38,4 @@ def corrupted(clean: Dataset, names: list[str], cut: Cutter) -> Dataset:
     def samples(name: str, severity: int) -> list[Sample]:
         return [sample._replace(load=partial(load, name, severity, row)) for row, sample in enumerate(originals)]
 
-    return Dataset([Domain(name, partial(samples, name)) for name in names], clean.in_order, severities=True)
+    return Dataset([Domain(name, partial(samples, name)) for name in names], in_order=clean.in_order, severities=True)

@@ -42,11 +42,13 @@ def read_dataset(data: Path, model: Backbone) -> Dataset:
         domains = [Domain(folder.name, cache(partial(_imagenet_c, folder, labels))) for folder in corrupted]
         return Dataset(domains, severities=True)
     if folders and not labels.knows(f.name for f in folders) and all(map(_holds_only_folders, folders)):
-        return Dataset([fixed(folder.name, _class_folders(folder, labels)) for folder in folders])
-    if len(folders) == 200 and model.classes == 1000 and all(_WNID.fullmatch(folder.name) for folder in folders):
+        warehouse = {each.name for each in _folders(folders[0])} >= set(CIFAR_10) - {"automobile"}
+        return Dataset([fixed(folder.name, _class_folders(folder, labels)) for folder in folders], benchmark=warehouse)
+    imagenet = len(folders) >= 200 and all(_WNID.fullmatch(folder.name) for folder in folders)
+    if imagenet and len(folders) == 200 and model.classes == 1000:
         model.keep_classes(sorted(labels.index(folder.name, str(folder)) for folder in folders))
         labels = Labels(model.aliases)
-    return Dataset([fixed(data.resolve().name, _class_folders(data, labels))])
+    return Dataset([fixed(data.resolve().name, _class_folders(data, labels))], benchmark=imagenet)
 
 
 def _folders(parent: Path) -> list[Path]:
@@ -67,7 +69,7 @@ def _class_folders(parent: Path, labels: Labels) -> list[Sample]:
             name = str(CIFAR_10.index(name)) if unnamed and name in CIFAR_10 else name
         if files := images.files_under(folder):
             label = labels.index(name, str(folder))
-            samples += [Sample(label, partial(images.read_image, file), str(file)) for file in files]
+            samples += [Sample(label, partial(images.read_image, file), str(file), file.name) for file in files]
     if not samples:
         raise UsageError(f"{parent} has no class folders with images, and is not a benchmark's layout")
     return samples

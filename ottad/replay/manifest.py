@@ -1,9 +1,12 @@
-"""CSV manifests: `path,label[,domain]`."""
+"""CSV manifests: a row for each image, or for each region of one."""
 
 import os
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ottad.config import tables
 from ottad.errors import UsageError
@@ -14,39 +17,75 @@ LIMIT_MB = 200
 _TITLE_ROWS = 20
 
 
-def read_manifest(path: Path, labels: Labels) -> Dataset:
+class Row(NamedTuple):
+    """A column that the file lacks is empty."""
+
+    where: str
+    path: str = ""
+    label: str = ""
+    domain: str = ""
+    region: str = ""
+    start: str = ""
+    end: str = ""
+
+
+_COLUMNS = Row._fields[1:]
+
+
+def read_rows(path: Path, needed: tuple[str, ...] = ("path", "label")) -> Iterator[Row]:
     text = tables.read_text(path, LIMIT_MB)
-    delimiter, header_line, header = _find_header(text, path)
-    columns = [header.index(name) if name in header else None for name in ("path", "label", "domain")]
-    entries = []
+    delimiter, header_line, header = _find_header(text, path, needed)
+    columns = {name: header.index(name) for name in _COLUMNS if name in header}
+    empty = True
     for line, cells in tables.rows(text, delimiter, path):
         if line <= header_line or [cell.lower() for cell in cells] == header:
             continue
-        where = f"{path}, row {line}"
+        where, empty = f"{path}, row {line}", False
         if any(cells[len(header) :]):
             raise UsageError(f"{where}: more cells than the header has; quote any that holds `{delimiter}`")
-        file, label, domain = (cells[at] if at is not None and at < len(cells) else "" for at in columns)
-        index = labels.index(label, where) if label else None
-        entries.append((domain or "all", image_sample(path.parent, file, index, where)))
-    if not entries:
+        yield Row(where, **{name: cells[at] for name, at in columns.items() if at < len(cells)})
+    if empty:
         raise UsageError(f"{path} has no rows under its header")
+
+
+def read_manifest(path: Path, labels: Labels) -> Dataset:
+    """Rows for the regions of one image make one sample, wherever they stand. A region's second row starts another."""
+    entries: list[tuple[str, Sample]] = []
+    pictures: dict[tuple[str, int], dict[str, int | None]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for row in read_rows(path):
+        label = labels.index(row.label, row.where) if row.label else None
+        if not row.region:
+            entries.append((row.domain or "all", image_sample(path.parent, row.path, label, row.where)))
+            continue
+        seen[row.path, row.region] += 1
+        if (key := (row.path, seen[row.path, row.region])) not in pictures:
+            pictures[key] = {}
+            sample = image_sample(path.parent, row.path, None, row.where)
+            entries.append((row.domain or "all", sample._replace(regions=pictures[key])))
+        pictures[key][row.region] = label
     runs = groupby(entries, key=lambda entry: entry[0])
-    return Dataset([fixed(name, [sample for _, sample in run]) for name, run in runs], in_order=True)
+    return Dataset([fixed(name, [sample for _, sample in run]) for name, run in runs], in_order=True, benchmark=False)
+
+
+def file_beside(folder: Path, name: str) -> Path:
+    return folder / name.replace("\\", "/")
 
 
 def image_sample(folder: Path, name: str, label: int | None, where: str) -> Sample:
-    file = folder / name.replace("\\", "/")
+    file = file_beside(folder, name)
     if not os.path.isfile(file):  # noqa: PTH113 (unlike Path's, it takes names that are too long)
         raise UsageError(f"{where}: there is no image `{name[:200]}`")
-    return Sample(label, partial(read_image, file), f"{where}: {name}")
+    return Sample(label, partial(read_image, file), f"{where}: {name}", name=file.name)
 
 
-def _find_header(text: str, path: Path) -> tuple[str, int, list[str]]:
+def _find_header(text: str, path: Path, needed: tuple[str, ...]) -> tuple[str, int, list[str]]:
     for delimiter in tables.DELIMITERS:
         for line, cells in islice(tables.rows(text[:20_000], delimiter, path), _TITLE_ROWS):
             header = [cell.lower() for cell in cells]
-            if {"path", "label"} <= set(header):
-                if twice := [name for name in ("path", "label", "domain") if header.count(name) > 1]:
+            if set(needed) <= set(header):
+                if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                     raise UsageError(f"{path}, row {line}: two columns are named `{twice[0]}`")
                 return delimiter, line, header
-    raise UsageError(f"{path} needs a header row that names the columns `path` and `label`, and maybe `domain`")
+    names = " and ".join(f"`{name}`" for name in needed)
+    raise UsageError(f"{path} needs a header row that names the columns {names}, and maybe `domain` and `region`")

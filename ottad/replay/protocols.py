@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from natsort import index_natsorted, ns
 
 from ottad.config.schema import ReplayConfig
 from ottad.errors import UsageError, suggest
@@ -55,16 +56,22 @@ class Stream:
         taken: dict[str, int] = {}
         for part, domain, severity in self._parts:
             samples = domain.samples(severity)
-            rows = (
-                list(range(len(samples)))
-                if self._dataset.in_order
-                else self._random().permutation(len(samples)).tolist()
-            )
+            rows = self._order(samples)
             if limit := self._config.limit:
                 already = 0 if self._dataset.severities else taken.get(domain.name, 0)  # a manifest may return to one
                 rows = rows[: limit - already]
                 taken[domain.name] = already + len(rows)
             yield part, domain, samples, rows
+
+    def _order(self, samples: Sequence[Sample]) -> list[int]:
+        """Files that were sorted into class folders tell their order by their names, unless each folder reuses them."""
+        rows = list(range(len(samples)))
+        if self._dataset.in_order:
+            return rows
+        if self._config.protocol != "camera":
+            return list(self._random().permutation(len(samples)).tolist())
+        names = [sample.name for sample in samples]
+        return index_natsorted(names, alg=ns.IGNORECASE) if len(set(names)) == len(names) else rows
 
     def _in_turn(self) -> Iterator[Item]:
         apart = self._config.protocol == "reset" or not self._dataset.in_order

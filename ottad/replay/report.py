@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ottad.replay.scores import Result, gain
+from ottad.replay.scores import Result, gain, how_played
 
 _WIDTH, _HEIGHT = 880, 300
 _PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c6d31")
@@ -40,6 +40,7 @@ def render(results: list[Result], title: str) -> str:
     pages = Environment(loader=PackageLoader("ottad.replay", "."), autoescape=True, undefined=StrictUndefined)
     return pages.get_template("report.html").render(
         title=title,
+        played=how_played(ranked[0]),
         width=_WIDTH,
         height=_HEIGHT,
         runs=runs,

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ class Sample(NamedTuple):
     label: int | None  # None: played, but not scored
     load: Callable[[], Pixels]
     where: str  # the file and row, for errors
+    name: str = ""  # the file's own
+    regions: Mapping[str, int | None] | None = None  # each one's label, in place of `label`
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Domain:
 class Dataset:
     domains: list[Domain]
     in_order: bool = False  # its order is part of it, and batches run across its domains' edges
+    benchmark: bool = True  # in a published layout, so not from the user's camera
     severities: bool = False
     sharded: bool = False  # too large to list before playing
 

@@ -40,9 +40,14 @@ class Rollback(BaseModel):
 class Result(Score):
     model: str
     method: str
+    protocol: str
+    fps: float | None
+    mean_batch: float
+    dropped: int
     mean_error: float | None
     classes: list[ClassScore]
     balanced_accuracy: float | None
+    source_balanced_accuracy: float | None
     reliable_share: float
     reliable_accuracy: float | None
     reused_share: float
@@ -112,6 +117,15 @@ def gain(score: Score) -> float | None:
     return None if score.accuracy is None or score.source_accuracy is None else score.accuracy - score.source_accuracy
 
 
+def how_played(result: Result) -> str:
+    batches = f"in batches of {result.mean_batch:.3g} on average"
+    if result.protocol != "camera":
+        return f"Played by the papers' protocol `{result.protocol}`, {batches}."
+    rate = f" at {result.fps:g} frames a second" if result.fps else ""
+    dropped = f" {result.dropped} frames were dropped, and aren't scored." if result.dropped else ""
+    return f"Played as a camera{rate}, {batches}.{dropped}"
+
+
 def table(result: Result) -> str:
     several = len(result.loops) > 1
     scores = [*(result.loops if several else result.domains if len(result.domains) > 1 else []), result]
@@ -121,7 +135,8 @@ def table(result: Result) -> str:
     ]
     headers = ["", "frames", "frozen %", f"{result.method} %", "gain", "error %"]
     return (
-        tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f", ".1f"], missingval="-")
+        f"{how_played(result)}\n\n"
+        + tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f", ".1f"], missingval="-", disable_numparse=[0])
         + _recalls(result)
         + f"\n\n{result.reliable_share:.1f}% of answers reliable, {result.reused_share:.1f}% reused\n"
         f"{result.frames_per_s:.1f} frames/s, {result.gflops_per_frame:.2f} GFLOPs a frame "
@@ -135,13 +150,16 @@ def _recalls(result: Result) -> str:
     if not 0 < len(result.classes) <= _MOST_CLASSES_SHOWN:
         return ""
     rows = [[c.name, c.frames, c.source_recall, c.recall, c.recall - c.source_recall] for c in result.classes]
+    frozen, ours = result.source_balanced_accuracy or 0, result.balanced_accuracy or 0
+    rows.append(["(balanced)", None, frozen, ours, ours - frozen])
     headers = ["recall", "frames", "frozen %", f"{result.method} %", "gain"]
     return "\n\n" + tabulate(rows, headers, floatfmt=["", "", ".1f", ".1f", "+.1f"], disable_numparse=[0])
 
 
 def comparison(results: list[Result]) -> str:
     rows = [
-        [r.name, r.source_accuracy, r.accuracy, gain(r), r.compute_ratio, r.frames_per_s, r.rollbacks] for r in results
+        [r.name, r.protocol, r.source_accuracy, r.accuracy, gain(r), r.compute_ratio, r.frames_per_s, r.rollbacks]
+        for r in results
     ]
-    headers = ["run", "frozen %", "accuracy %", "gain", "cost", "frames/s", "rollbacks"]
-    return tabulate(rows, headers, "github", floatfmt=["", ".1f", ".1f", "+.1f", ".2f", ".1f"], missingval="-")
+    headers = ["run", "played as", "frozen %", "accuracy %", "gain", "cost", "frames/s", "rollbacks"]
+    return tabulate(rows, headers, "github", floatfmt=["", "", ".1f", ".1f", "+.1f", ".2f", ".1f"], missingval="-")

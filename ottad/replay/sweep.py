@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from math import prod
 from multiprocessing import active_children, get_context
@@ -20,12 +21,14 @@ from tqdm import tqdm
 from ottad import methods
 from ottad.config.loader import load_config
 from ottad.config.schema import Config
-from ottad.engine import open_model
 from ottad.errors import OttadError, UsageError
 from ottad.files import write_atomically
 from ottad.model import runtime
-from ottad.replay.run import FrozenAnswers, Replay, open_stream
+from ottad.replay.footage import feed_for
+from ottad.replay.inputs import data_files, model_files, stamp
+from ottad.replay.run import Replay
 from ottad.replay.scores import Result
+from ottad.replay.scoring import FrozenAnswers
 
 MOST_RUNS = 10_000
 
@@ -35,39 +38,47 @@ class Run:
     name: str
     config: Config
     data: Path
+    frames_stamp: str  # of the data's and the model's files
+    calibration_stamp: str
 
-    def key(self, *sections: str) -> str:
-        """Changes with the settings, and when a file that they name is changed."""
-        settings = self.config.model_dump(mode="json", include=set(sections), exclude={"model": {"threads"}})
-        files = [self.data, self.config.model.checkpoint, self.config.model.labels]
-        files += [self.config.adapt.calibration] * ("adapt" in sections)
-        stamps = [(str(file), file.stat().st_mtime_ns) for file in files if file and file.exists()]
-        return hashlib.sha256(json.dumps([settings, stamps], sort_keys=True).encode()).hexdigest()[:16]
+    def _key(self, *sections: str, more: str = "") -> str:
+        """Changes with the settings, and with any file that they lead to."""
+        feed = feed_for(self.config)
+        settings = feed.config.model_dump(mode="json", include=set(sections), exclude={"model": {"threads"}})
+        views = [feed.source.rotate, feed.source.max_fps, feed.boxes, bool(self.config.sources)]
+        return hashlib.sha256(json.dumps([settings, views, self.frames_stamp, more]).encode()).hexdigest()[:16]
 
     @property
     def result_name(self) -> str:
-        return f"run-{self.key('model', 'adapt', 'budget', 'watchdog', 'replay')}.json"
+        given = f"{self.calibration_stamp} {sorted(self.config.budget.model_fields_set & {'max_batch'})}"
+        return f"run-{self._key('model', 'adapt', 'budget', 'watchdog', 'replay', more=given)}.json"
 
     @property
     def frozen_name(self) -> str:
-        return f"frozen-{self.key('model', 'replay')}.safetensors"
+        return f"frozen-{self._key('model', 'replay')}.safetensors"
 
 
-def expand(data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Mapping[str, list[Any]]) -> list[Run]:
+def expand(
+    data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Mapping[str, list[Any]], out: Path
+) -> list[Run]:
     """Every run's config is checked before any starts. Methods in `grid` replace the file's `sweep.runs`."""
     sweep = load_config(file, overrides).sweep
     listed = [{}] if "adapt.method" in grid else sweep.runs or [{}]
     grid = {**sweep.grid, **grid}
     if not 0 < len(listed) * prod(map(len, grid.values())) <= MOST_RUNS:
         raise UsageError(f"`sweep` should make from 1 to {MOST_RUNS} runs")
-    runs = []
+    data, runs = data.absolute(), []
+    data_stamp = cache(lambda spans: stamp(data_files(data, spans, leaving_out=out)))
     for own, *values in product(listed, *grid.values()):
         changes = own | dict(zip(grid, values, strict=True))
         config = load_config(file, {**overrides, **changes})
         methods.find(config.adapt.method).checked_options(config.adapt)
         named = {**changes, **changes.get("adapt.options", {})}
         shown = [f"{k.rpartition('.')[2]}={v}" for k, v in named.items() if k not in ("adapt.method", "adapt.options")]
-        runs.append(Run(" ".join([config.adapt.method, *shown]), config, data.absolute()))
+        own_config = feed_for(config).config
+        frames_stamp = data_stamp(config.replay.spans) + stamp(model_files(own_config.model))
+        calibration_stamp = stamp(filter(None, [own_config.adapt.calibration]))
+        runs.append(Run(" ".join([config.adapt.method, *shown]), config, data, frames_stamp, calibration_stamp))
     return runs
 
 
@@ -75,9 +86,8 @@ def play(run: Run, frozen: bytes | None, threads: int | None) -> tuple[Result, b
     """What a worker does. Only the data and the model need to be on its own disk."""
     run.config.model.threads = run.config.model.threads or threads
     runtime.release_memory()  # of the run before
-    model = open_model(run.config)
     known: FrozenAnswers = {int(part): array("i", tops) for part, tops in (load(frozen) if frozen else {}).items()}
-    replay = Replay(model, run.config, open_stream(run.data, model, run.config), known)
+    replay = Replay.open(run.data, run.config, known)
     result = replay.run(progress=False)
     return result, save({str(part): np.asarray(tops) for part, tops in replay.frozen.items()})
 

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import cv2
+import numpy as np
 
 from ottad.config import uris
 from ottad.stream.geometry import Cutter
-from ottad.stream.health import HealthCheck
 from ottad.stream.images import BadMediaError, check_size
+from ottad.stream.splitter import Shot, Splitter
 from ottad.types import InputSpec
 
 LONGEST_BACKOFF_S = 4.0
@@ -31,12 +32,17 @@ class Capture:
         self.live = uris.is_live(self.uri)
         self.timeout_ms = int(job["timeout_s"] * 1000)
         self.gap_s = 1 / job["max_fps"] if job["max_fps"] else 0.0
-        self.cut = Cutter(InputSpec(**job["cutter"].pop("spec")), **job["cutter"])
-        self.check = HealthCheck()
+        cutters = {region: Cutter(InputSpec(**each.pop("spec")), **each) for region, each in job["cutters"].items()}
+        self.split = Splitter(cutters, overview=job["overview"])
         self.index = job["first_index"]
 
-    def send(self, header: dict[str, Any], body: bytes = b"") -> None:
-        self.parent.send_bytes(json.dumps(header).encode() + b"\n" + body)
+    def send(self, header: dict[str, Any], *images: Any) -> None:
+        self.parent.send_bytes(b"".join([json.dumps(header).encode(), b"\n", *images]))
+
+    def send_shot(self, shot: Shot, time_s: float, **stamps: float) -> None:
+        images = [frame.pixels for frame in shot.frames] + ([] if shot.overview is None else [shot.overview])
+        about = {"health": [frame.health for frame in shot.frames], "shapes": [image.shape for image in images]}
+        self.send({"time_s": time_s, "stamps": stamps, **about}, *images)
 
     def open(self) -> cv2.VideoCapture:
         """The back end is always named: with CAP_ANY, OpenCV prints a failed URL."""
@@ -49,8 +55,9 @@ class Capture:
             video = cv2.VideoCapture(device, cv2.CAP_V4L2 if sys.platform == "linux" else cv2.CAP_ANY)
         else:
             limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, self.timeout_ms, cv2.CAP_PROP_READ_TIMEOUT_MSEC, self.timeout_ms]
+            limits = limits if self.live else []
             # Frame threads would add latency, and take cores from the model.
-            video = cv2.VideoCapture(self.name(), cv2.CAP_FFMPEG, [*limits * self.live, cv2.CAP_PROP_N_THREADS, 1])
+            video = cv2.VideoCapture(self.name(), cv2.CAP_FFMPEG, [*limits, cv2.CAP_PROP_N_THREADS, 1])
         if not video.isOpened():
             raise BadMediaError("no answer, or access refused" if self.live else "not a video, or a cut or damaged one")
         video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
@@ -72,9 +79,8 @@ class Capture:
                 decoded, bgr = video.retrieve()
                 if not decoded:
                     raise BadMediaError(f"frame {self.index} can't be decoded")
-                pixels: Any = cv2.cvtColor(self.cut(bgr), cv2.COLOR_BGR2RGB)  # type: ignore[arg-type]
-                header = {"index": self.index, "captured_at": at, "arrived": arrived, "health": self.check(pixels)}
-                self.send(header, pixels.tobytes())
+                shot = self.split(np.asarray(bgr), bgr=True)
+                self.send_shot(shot, now, index=self.index, captured_at=at, arrived=arrived)
             elif self.live:
                 self.send({})
             self.index += 1

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ottad.types import InputSpec, Pixels
+from ottad.views import Box
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Cutter:
 
     spec: InputSpec
     rotate: int = 0
-    roi: tuple[float, float, float, float] | None = None
+    roi: Box | None = None
 
     def __call__(self, pixels: Pixels) -> Pixels:
         pixels = np.rot90(pixels, -self.rotate // 90)

@@ -1,21 +1,24 @@
 """Frames of a video or camera, from a process of its own."""
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from multiprocessing import Pipe
+from typing import Any
 
 import numpy as np
 
 from ottad.config import uris
 from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
+from ottad.stream.splitter import Shot
 from ottad.types import Frame
 
 _START_S = 20.0  # for Python and OpenCV to load on a busy device
@@ -29,7 +32,7 @@ _DAMAGE = re.compile(
 
 
 class VideoProcess:
-    """Iterating gives frames and, for a live source, the reason each time it is lost.
+    """Iterating gives shots and, for a live source, the reason each time it is lost.
 
     It raises `BadMediaError` if a file is cut or damaged, or if the decoder hangs or dies.
     """
@@ -37,15 +40,16 @@ class VideoProcess:
     def __init__(
         self,
         uri: str,
-        cutter: Cutter,
+        cutters: Mapping[str, Cutter],
         *,
         source: str = "",
         max_fps: float | None = None,
         timeout_s: float = 5.0,
         first_index: int = 0,
+        overview: bool = False,
     ) -> None:
         live = uris.is_live(uri)
-        self._source, self._shape = source, (cutter.spec.height, cutter.spec.width, 3)
+        self._source, self._regions = source, list(cutters)
         self._silence_s = timeout_s + 5 if live else _FILE_SILENCE_S
         self._log = None if live else tempfile.TemporaryFile()  # noqa: SIM115
         self._frames, theirs = Pipe(duplex=False)
@@ -66,12 +70,13 @@ class VideoProcess:
             )
         self.pid = self._child.pid
         uri = uri if live else os.path.abspath(uri)  # noqa: PTH100
-        job = {"uri": uri, "cutter": asdict(cutter), "max_fps": max_fps, "timeout_s": timeout_s}
+        job = {"uri": uri, "max_fps": max_fps, "timeout_s": timeout_s, "first_index": first_index, "overview": overview}
+        views = {"cutters": {region: asdict(cutter) for region, cutter in cutters.items()}}
         assert self._child.stdin
         with suppress(BrokenPipeError):
-            self._child.stdin.write(json.dumps(job | {"first_index": first_index}).encode() + b"\n")
+            self._child.stdin.write(json.dumps(job | views).encode() + b"\n")
 
-    def __iter__(self) -> Iterator[Frame | str]:
+    def __iter__(self) -> Iterator[Shot | str]:
         patience_s = max(_START_S, self._silence_s)
         while True:
             if not self._frames.poll(patience_s):
@@ -89,9 +94,18 @@ class VideoProcess:
             if "lost" in header:
                 yield header["lost"]
             elif header:
-                yield Frame(
-                    np.frombuffer(message, np.uint8, offset=split + 1).reshape(self._shape), self._source, **header
-                )
+                yield self._shot(header, message, split + 1)
+
+    def _shot(self, header: dict[str, Any], message: bytes, offset: int) -> Shot:
+        images = []
+        for shape in header["shapes"]:
+            images.append(np.frombuffer(message, np.uint8, math.prod(shape), offset).reshape(shape))
+            offset += images[-1].size
+        frames = [
+            Frame(pixels, self._source, health=health, region=region, **header["stamps"])
+            for region, health, pixels in zip(self._regions, header["health"], images, strict=False)
+        ]
+        return Shot(frames, images[-1] if len(images) > len(frames) else None, header["time_s"])
 
     def _damage(self) -> str | None:
         assert self._log

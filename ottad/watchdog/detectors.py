@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 SETTLING_PROBES = 3
 """This many probes in a row are enough to raise the suspicion of a collapse."""
+_LONE_SHARE, _MOST_FROZEN_SHARE = 0.85, 0.3  # of probes that get one answer, from the adapted and the frozen model
 
 
 @dataclass(frozen=True)
@@ -32,21 +33,28 @@ class Overturns:
     So the rate that counts as healthy runs from 3% to 45% as its share of sure answers falls.
     """
 
-    _ALARM = 6.5
+    _SUSPICION, _ALARM = 1.2, 6.5  # log odds that the method does harm
+    _LEAST_HEALTHY, _HEALTHY_RANGE = 0.03, 0.42
+    _HARM_MARGIN, _HARM_FACTOR = 0.25, 1.5  # a harmful rate is this far above the healthy one
+    _FIRST_SURE_SHARE, _SHARE_PACE = 0.6, 0.07
     _REPEAT_WEIGHT = 0.25  # the same two answers again are probably the same scene again
 
     def __init__(self, classes: int) -> None:
         self._sure_score = sure_score(classes)
-        self._sure_share = 0.6
+        self._sure_share = self._FIRST_SURE_SHARE
         self._recent: deque[tuple[int, int]] = deque(maxlen=4)
         self.level = 0.0
 
+    @property
+    def suspicious(self) -> bool:
+        return self.level > self._SUSPICION
+
     def observe(self, probe: Probe) -> str | None:
         sure = probe.frozen_score >= self._sure_score
-        self._sure_share += 0.07 * (sure - self._sure_share)
+        self._sure_share += self._SHARE_PACE * (sure - self._sure_share)
         if sure:
-            healthy = 0.03 + 0.42 * (1 - self._sure_share) ** 2
-            harmful = 0.25 + 1.5 * healthy
+            healthy = self._LEAST_HEALTHY + self._HEALTHY_RANGE * (1 - self._sure_share) ** 2
+            harmful = self._HARM_MARGIN + self._HARM_FACTOR * healthy
             odds = (1 - harmful) / (1 - healthy) if probe.adapted == probe.frozen else harmful / healthy
             repeated = odds > 1 and (probe.adapted, probe.frozen) in self._recent
             self.level = max(0.0, self.level + math.log(odds) * (self._REPEAT_WEIGHT if repeated else 1))
@@ -77,5 +85,5 @@ class Collapse:
 def _lone_answer(probes: Collection[Probe]) -> int | None:
     answer, count = Counter(probe.adapted for probe in probes).most_common(1)[0]
     frozen = Counter(probe.frozen for probe in probes)
-    alone = count >= 0.85 * len(probes) and frozen[answer] <= 0.3 * len(probes)
+    alone = count >= _LONE_SHARE * len(probes) and frozen[answer] <= _MOST_FROZEN_SHARE * len(probes)
     return answer if alone and len(frozen) > 1 else None

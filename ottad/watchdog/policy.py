@@ -10,14 +10,15 @@ State = Literal["ok", "suspect", "recovering", "backoff"]
 
 RECOVERY_FRAMES = 16
 _MOST_DOUBLINGS = 8
+_SUSPECT_RATE, _PROBATION_RATE = 0.5, 0.25  # of frames probed
 
 
 class Watchdog:
     """Time is counted in frames, so a replay behaves as the daemon would."""
 
     def __init__(self, config: WatchdogConfig, classes: int) -> None:
-        self._config, self._classes = config, classes
-        self.least_gap = 1.0  # between routine probes, in frames, where compute is rationed
+        self._config, self._classes, self.enabled = config, classes, config.enabled
+        self.least_gap = 1.0  # between routine probes, in frames, where compute is short
         self.forget()
 
     def forget(self) -> None:
@@ -36,14 +37,17 @@ class Watchdog:
     def state(self) -> State:
         if self.holding:
             return "backoff" if self._strikes >= self._config.patience else "recovering"
-        return "suspect" if self._overturns.level > 1.2 or self._collapse.suspicious else "ok"
+        return "suspect" if self._overturns.suspicious or self._collapse.suspicious else "ok"
 
     def probes_due(self, frames: int) -> int:
         """How many of `frames` adapted answers to check: a trickle, more on probation, and half under suspicion."""
         if not self._config.enabled:
             return 0
-        raised = 0.5 if self.state == "suspect" else 0.25 / self.least_gap if self._strikes else 0.0
-        rate = max(raised, 1 / max(self._config.probe_every, self.least_gap))
+        rate = 1 / max(self._config.probe_every, self.least_gap)
+        if self.state == "suspect":
+            rate = max(rate, _SUSPECT_RATE)
+        elif self._strikes:
+            rate = max(rate, _PROBATION_RATE / self.least_gap)
         self._owed = min(self._owed + frames * rate, frames + 1)
         return min(int(self._owed), frames)
 

@@ -13,7 +13,9 @@ from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.errors import UsageError
-from tests.support import VIT, cli, configured, pictures, play, tops, toy_model, write_clip
+from tests.support import cli, toy_model, write_clip
+from tools.rig.pictures import pictures
+from tools.rig.playing import VIT, configured, play, tops
 
 
 def frozen_tops(model, frames):

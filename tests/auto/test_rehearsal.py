@@ -11,10 +11,10 @@ from ottad.auto.bank import Bank
 from ottad.auto.calibration import load_calibration
 from ottad.auto.matching import Match
 from ottad.auto.rehearsal import Rehearsal, better, finish
-from ottad.daemon.store import Store
 from ottad.engine import Engine
+from ottad.engine.store import Store
 from tests import yard
-from tests.support import configured, play, tops
+from tools.rig.playing import configured, play, tops
 
 
 def accuracy(engine, stream):

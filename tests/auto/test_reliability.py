@@ -8,14 +8,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ottad.adapt.reuse import Stillness
 from ottad.bus.messages import Change
 from ottad.bus.spells import Spell
 from ottad.engine import Engine
+from ottad.engine.stillness import Stillness, cells_of
 from ottad.stream.health import HealthCheck
 from ottad.watchdog.reliability import Evidence, Reliability
 from tests import yard
-from tests.support import MjpegCamera, cli, configured, pictures, play, write_images
+from tests.support import cli
+from tools.rig.camera import MjpegCamera
+from tools.rig.pictures import pictures, write_images
+from tools.rig.playing import configured, play
 
 
 def notes(engine, frames):
@@ -69,8 +72,8 @@ def test_a_still_view_is_reused_for_a_while_and_a_small_object_is_not(model, lig
     entered = scene.clone()
     entered[..., 101:123, 59:81] = 0
     stillness = Stillness()
-    assert stillness.unchanged(scene.expand(33, -1, -1, -1), [True] * 33) == [False, *[True] * 30, False, True]
-    assert stillness.unchanged(entered, [True]) == [False]
+    assert [stillness.unchanged(cells_of(scene)[0]) for _ in range(33)] == [False, *[True] * 30, False, True]
+    assert not stillness.unchanged(cells_of(entered)[0])
 
 
 def test_reuse_is_for_auto_and_source_and_ends_with_a_rollback(model):

@@ -14,7 +14,10 @@ from ottad.bus import control
 from ottad.bus.changes import ChangeDetector
 from ottad.bus.publisher import Publisher
 from ottad.config.schema import PublishConfig
-from tests.support import LABELS, PASSWORD, MjpegCamera, cli, free_port, pictures, until
+from tests.support import LABELS, PASSWORD, cli
+from tools.rig.camera import MjpegCamera, free_port
+from tools.rig.daemon import until
+from tools.rig.pictures import pictures
 
 
 def prediction(index=0, source="cam", frame=0, health="ok", **more):

@@ -12,7 +12,8 @@ from ottad.config import uris, yaml_text
 from ottad.config.loader import load_config, parse_overrides, section_of
 from ottad.config.schema import Config
 from ottad.errors import UsageError
-from tests.support import PASSWORD, PASSWORD_CORE, ROOT, cli, command
+from tests.support import PASSWORD, PASSWORD_CORE, ROOT, cli
+from tools.rig.daemon import command
 
 CLEAN = """\
 sources:
@@ -91,7 +92,7 @@ def test_a_mistake_is_named(tmp_path, text, said):
         ("#" * 300_000, "256 KiB"),
         ("a: " + "[" * 50_000, "16 levels"),
         ("a: &a [1, 1]\nb: [*a, *a]", "alias"),
-        (yaml.safe_dump({"sources": [f"{n}.mp4" for n in range(33)]}), "at most 32"),
+        (yaml.safe_dump({"sources": [f"{n}.mp4" for n in range(1025)]}), "at most 1024"),
     ],
     ids=["size", "nesting", "aliases", "sources"],
 )

@@ -11,7 +11,10 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from tests.support import PASSWORD, PASSWORD_CORE, MjpegCamera, free_port, pictures, until
+from tests.support import PASSWORD, PASSWORD_CORE
+from tools.rig.camera import MjpegCamera, free_port
+from tools.rig.daemon import until
+from tools.rig.pictures import pictures
 
 
 class RtspCamera:

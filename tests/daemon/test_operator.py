@@ -13,7 +13,9 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import ROOT, MjpegCamera, command, free_port
+from tests.support import ROOT
+from tools.rig.camera import MjpegCamera, free_port
+from tools.rig.daemon import command
 
 UNIT = ROOT / "systemd" / "ottad.service"
 

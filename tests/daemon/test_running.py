@@ -11,8 +11,10 @@ import jsonschema
 import pytest
 import zmq
 
-from ottad.daemon.memory import cgroup_headroom
-from tests.support import LABELS, cli, command, pictures, until, write_clip, write_images
+from ottad.budget.headroom import cgroup_headroom
+from tests.support import LABELS, cli, write_clip
+from tools.rig.daemon import command, until
+from tools.rig.pictures import pictures, write_images
 
 TENT = {"adapt": {"method": "tent"}}
 

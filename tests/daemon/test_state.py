@@ -9,28 +9,37 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from ottad.backends.backbone import Backbone
+from ottad.config.feeds import feeds_of
 from ottad.config.loader import load_config
-from ottad.daemon.lanes import Lanes
-from ottad.daemon.store import Store
+from ottad.daemon.engines import Engines
+from ottad.engine.store import Store
 from ottad.export import saved_engine
-from tests.support import LABELS, MjpegCamera, cli, configured, pictures, play, toy_model, write_clip
+from tests.support import LABELS, cli, toy_model, write_clip
+from tools.rig.camera import MjpegCamera
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured, play
 
 TENT = {"adapt": {"method": "tent", "lr": 0.003}}
 
 
-def lanes_in(folder, model=None, **settings):
+def engines_in(folder, model=None, **settings):
+    """They have opened the source `cam`. Also gives its engine, and the events so far."""
     events = []
-    config = configured(**{"state__dir": str(folder), "adapt__method": "tent"} | settings)
-    lanes = Lanes(model or toy_model(), config, lambda kind, reason, _: events.append((kind, reason)))
-    lanes.open("cam")
-    return lanes, events
+    config = configured(**{"state__dir": str(folder), "adapt__method": "tent", "sources": ["cam.avi"]} | settings)
+    feeds = feeds_of(config)
+    engines = Engines(
+        {feeds[0].setup.model: model or toy_model()}, lambda kind, reason, _: events.append((kind, reason))
+    )
+    for feed in feeds:
+        engines.open(feed)
+    return engines, engines.of(feeds[0]), events
 
 
 @pytest.fixture
 def saved(tmp_path):
-    lanes, _ = lanes_in(tmp_path)
-    play(lanes.of("cam"), pictures(160))
-    lanes.save()
+    engines, engine, _ = engines_in(tmp_path)
+    play(engine, pictures(160))
+    engines.save()
     return tmp_path / "cam.safetensors"
 
 
@@ -41,10 +50,10 @@ def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
     assert second.finish() == 0 and second.predictions()[0].model_version > 0
 
     cli("export", tmp_path / "out", "--config", second.file)
-    settings = load_config(second.file)
-    model = Backbone.load(settings.model.model_copy(update={"device": "cpu"}))
+    settings = load_config(second.file, {"model.device": "cpu"})
+    model = Backbone.load(settings.model)
     x, exported = model.to_images(pictures(8)), timm.create_model(f"local-dir:{tmp_path}/out", pretrained=True).eval()
-    adapted = saved_engine(model, settings, "a").adapter.logits(x)
+    adapted = saved_engine(settings, "a").adapter.logits(x)
     assert torch.allclose(exported(2 * x - 1), adapted, atol=1e-4) and not torch.allclose(
         model(x).logits, adapted, atol=1e-2
     )
@@ -79,27 +88,26 @@ def test_unusable_state_is_set_aside_whole_and_not_loaded(saved, harm, how, said
     if harm:
         harm(saved)
     content = saved.read_bytes()
-    lanes, events = lanes_in(saved.parent, **({"model": toy_model("group")} if "model" in how else how))
+    _, engine, events = engines_in(saved.parent, **({"model": toy_model("group")} if "model" in how else how))
     assert events[0][0] == "state_set_aside" and said in events[0][1]
-    assert lanes.of("cam").adapter.student.distance() == 0
+    assert engine.adapter.student.distance() == 0
     assert [file.read_bytes() for file in saved.parent.glob("*set-aside*")] == [content]
 
 
 def test_a_rollback_is_saved_too_and_unchanged_state_is_not_rewritten(saved):
-    lanes, events = lanes_in(saved.parent)
+    engines, engine, events = engines_in(saved.parent)
     before = saved.stat().st_ino
-    lanes.save()
+    engines.save()
     assert events[0][0] == "state_resumed" and saved.stat().st_ino == before
-    lanes.of("cam").rollback()
-    lanes.save()
-    assert lanes_in(saved.parent)[0].of("cam").adapter.student.distance() == 0
+    engine.rollback()
+    engines.save()
+    assert engines_in(saved.parent)[1].adapter.student.distance() == 0
 
 
 def test_sources_have_states_of_their_own_unless_they_share(tmp_path):
     for per_source in (True, False):
-        lanes, _ = lanes_in(tmp_path, adapt__per_source=per_source)
-        lanes.open("other")
-        assert (lanes.of("cam") is not lanes.of("other")) == per_source
+        engines, *_ = engines_in(tmp_path, adapt__per_source=per_source, sources=["cam.avi", "other.avi"])
+        assert len(engines.all()) == (2 if per_source else 1)
 
 
 def test_a_full_disk_does_not_stop_predictions(daemon, short_path):

@@ -1,22 +1,20 @@
 """Each method's own step, against values worked out by hand or on plain timm and torch."""
 
-import ast
 import copy
-import inspect
 import math
-from statistics import median
 
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from ottad import methods
 from ottad.adapt import anchors, augment, losses, memory
 from ottad.adapt.weights import Student
 from ottad.engine import Engine
 from ottad.errors import UsageError
-from tests.support import configured, pictures, toy_model, toy_net
+from tests.support import toy_model, toy_net
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured
 
 LR = 0.05
 
@@ -311,9 +309,8 @@ def test_an_unknown_or_impossible_option_is_named(model):
         adapter(model, "i-cotta", teacher_momentum=2)
 
 
-def test_the_median_recipe_is_short():
-    def lines(method):
-        (node,) = ast.parse(inspect.getsource(method)).body
-        return node.end_lineno - node.body[0].end_lineno  # after the docstring
-
-    assert median(map(lines, methods.BUILT_IN.values())) < 30
+def test_options_are_settings_and_never_state(model):
+    state = adapter(model, "cotta", restore=0.5, teacher_momentum=0.9).state_dict()
+    later = adapter(model, "cotta", restore=0.25, teacher_momentum=0.8)
+    later.load_state_dict(state | {"restore": 0.5}, model.device)
+    assert "restore" not in state and (later.restore, later.teacher.momentum) == (0.25, 0.8)

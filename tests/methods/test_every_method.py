@@ -8,9 +8,11 @@ import torch
 
 from ottad import methods
 from ottad.adapt.state import tensors
-from ottad.daemon.store import Store
 from ottad.engine import Engine
-from tests.support import configured, pictures, play, toy_model
+from ottad.engine.store import Store
+from tests.support import toy_model
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured, play
 
 SMALL = {
     "views": 2,
@@ -55,7 +57,7 @@ def test_learns_within_its_declared_cost_and_leaves_the_source_alone(model, name
     engine = engine_for(model, name)
     play(engine, pictures(32), 8)
     assert (engine.updates > 0) == (name not in NEVER_LEARN)
-    assert engine.adapter.rationed or engine.allowance.flops <= 4 * engine.adapter.flops(8, learn=True)
+    assert engine.adapter.keeps_ratio or engine.allowance.flops <= 4 * engine.adapter.flops(8, learn=True)
     assert all(torch.equal(value, model.source[key]) for key, value in source.items())
 
 

@@ -8,7 +8,7 @@ import pytest
 from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
-from tests.support import VIT, configured, play, tops
+from tools.rig.playing import VIT, configured, play, tops
 
 PAIRS = [(VIT, name) for name in ("source", "tent", "eta", "sar", "roid", "cmf", "lame")]
 PAIRS += [("resnet18.a1_in1k", name) for name in ("source", "norm", "tent")]

@@ -9,8 +9,9 @@ from torch import nn
 from ottad.backends.backbone import Backbone
 from ottad.backends.flops import count_flops
 from ottad.config.schema import ModelConfig
-from ottad.model import norms
-from tests.support import pictures, toy_model
+from ottad.model import norms, runtime
+from tests.support import toy_model
+from tools.rig.pictures import pictures
 
 FAMILIES = ["vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224", "test_vit3", "resnet18", "convnext_atto"]
 FAMILIES += [
@@ -50,6 +51,8 @@ def test_logits_and_gradients_are_timms(name):
     assert (ours - theirs).norm() < 2e-3 * theirs.norm()
 
 
+@pytest.mark.hardware
+@pytest.mark.skipif(not runtime.half_type(torch.device("cpu")), reason="needs a CPU with bfloat16")
 @pytest.mark.parametrize("norm", ["layer", "batch", "group"])
 @pytest.mark.parametrize("which", ["norm", "all"])
 def test_cheaper_gradients_are_close_and_leave_predictions_exact(norm, which):
@@ -61,7 +64,7 @@ def test_cheaper_gradients_are_close_and_leave_predictions_exact(norm, which):
         return torch.cat([grad.flatten() for grad in grads]), logits
 
     (cheap, logits), (exact, expected) = map(gradient_and_logits, ["auto", "float32"])
-    assert torch.equal(logits, expected) and (cheap - exact).norm() < 0.02 * exact.norm()
+    assert torch.equal(logits, expected) and 0 < (cheap - exact).norm() < 0.02 * exact.norm()
 
 
 def test_flops_of_a_vit_by_hand():

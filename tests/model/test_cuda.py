@@ -9,9 +9,11 @@ from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.model import norms
-from tests.support import configured, pictures, play, tops, toy_model
+from tests.support import toy_model
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured, play, tops
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [pytest.mark.hardware, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 
 @pytest.mark.parametrize("norm", ["layer", "batch"])

@@ -4,10 +4,13 @@ import json
 import pytest
 
 from ottad.errors import UsageError
-from ottad.replay.run import Replay, open_stream
+from ottad.replay.footage import feed_for, open_footage
+from ottad.replay.run import Replay
 from ottad.replay.scores import Timeline
 from ottad.replay.sweep import expand
-from tests.support import ROOT, cli, configured, pictures, toy_model, write_images
+from tests.support import ROOT, cli, toy_model
+from tools.rig.pictures import pictures, write_images
+from tools.rig.playing import configured
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +22,19 @@ def data(tmp_path_factory):
 
 
 def replay(data, toy, folder, *flags):
-    cli("replay", data, "--model", toy, "--json", folder / "r.json", "--predictions", folder / "p.csv", *flags)
+    cli(
+        "replay",
+        data,
+        "--model",
+        toy,
+        "--batch-size",
+        16,
+        "--json",
+        folder / "r.json",
+        "--predictions",
+        folder / "p.csv",
+        *flags,
+    )
     return json.loads((folder / "r.json").read_text()), list(csv.DictReader((folder / "p.csv").open()))
 
 
@@ -55,11 +70,15 @@ def test_outputs_are_checked_before_the_run(data, toy, tmp_path):
 
 
 def test_known_frozen_answers_are_not_computed_again(data):
-    model, config = toy_model(classes=3), configured(adapt__method="lame", watchdog__enabled=False)
-    first = Replay(model, config, open_stream(data, model, config))
+    model, config = (
+        toy_model(classes=3),
+        configured(adapt__method="lame", watchdog__enabled=False, replay__protocol="continual"),
+    )
+    footage = open_footage(data, model, feed_for(config))
+    first = Replay(model, config, footage)
     first.run()
     assert model.flops == 120 * model.forward_flops
-    Replay(model, config, open_stream(data, model, config), first.frozen).run()
+    Replay(model, config, footage, first.frozen).run()
     assert model.flops == 180 * model.forward_flops
 
 
@@ -71,7 +90,20 @@ def test_the_timeline_stays_small_and_loses_nothing():
 
 
 def test_a_sweep_resumes_and_its_report_shows_in_a_browser(data, toy, tmp_path, browser):
-    flags = ["sweep", data, "--model", toy, "--out", tmp_path, "--methods", "source,tent", "--vary", "adapt.lr=1e-4,9"]
+    flags = [
+        "sweep",
+        data,
+        "--model",
+        toy,
+        "--out",
+        tmp_path,
+        "--batch-size",
+        16,
+        "--methods",
+        "source,tent",
+        "--vary",
+        "adapt.lr=1e-4,9",
+    ]
     table = cli(*flags, "--loops", 3)
     files = sorted(tmp_path.glob("run-*.json"))
     assert len(files) == 4 and len(list(tmp_path.glob("frozen-*"))) == 1 and "tent lr=9" in table
@@ -100,6 +132,7 @@ def test_a_sweep_on_a_dask_cluster(data, toy, tmp_path):
             tmp_path,
             "--methods",
             "roid",
+            "--batch-size=16",
             "--seeds",
             "0,1",
             "--cluster",
@@ -112,7 +145,7 @@ def test_a_sweep_on_a_dask_cluster(data, toy, tmp_path):
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs" / "papers").glob("*.yaml")), ids=lambda file: file.stem)
 def test_each_papers_config_is_a_valid_sweep(data, file):
-    runs = expand(data, file, {}, {})
+    runs = expand(data, file, {}, {}, data.parent / "out")
     assert runs[0].name == "source" and len({run.result_name for run in runs}) == len(runs) > 1
 
 

@@ -18,7 +18,8 @@ from ottad.replay.manifest import read_manifest
 from ottad.replay.protocols import Stream, correlated_order
 from ottad.replay.samples import CORRUPTIONS, Labels
 from ottad.stream.geometry import Cutter
-from tests.support import pictures, toy_model, write_images
+from tests.support import toy_model
+from tools.rig.pictures import pictures, write_images
 
 LABELS = Labels([["open", "n01"], ["closed"], ["half open"]])
 CLEAN = "path,label,domain\nimg/0.png,open,fog\nimg/1.png,2,fog\nimg/2.png,,día\n"

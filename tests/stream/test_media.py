@@ -18,7 +18,8 @@ from ottad.stream.health import HealthCheck
 from ottad.stream.images import BadMediaError
 from ottad.stream.video import VideoProcess
 from ottad.types import InputSpec
-from tests.support import pictures, write_clip
+from tests.support import write_clip
+from tools.rig.pictures import pictures
 
 SPEC = InputSpec(32, 32)
 CORNER = np.zeros((32, 64, 3), np.uint8)
@@ -31,8 +32,8 @@ def saved(image, kind, **how):
 
 
 def frames_of(path, cutter=None, **how):
-    with closing(VideoProcess(str(path), cutter or Cutter(SPEC), **how)) as video:
-        return list(video)
+    with closing(VideoProcess(str(path), {"": cutter or Cutter(SPEC)}, **how)) as video:
+        return [shot.frames[0] for shot in video]
 
 
 @pytest.fixture

@@ -12,7 +12,43 @@ function list(parent, template, items, fill) {
   });
 }
 
-function showSource(name, source, frame, node) {
+// Each class has a colour, and the golden angle keeps neighbours' apart.
+const colour = (top) => (top ? `hsl(${(140 + 137.5 * top.index) % 360} 85% 65%)` : "#bbb");
+
+function showRegions(source, overview, node) {
+  const regions = overview?.regions ?? [];
+  const statuses = new Map(Object.entries(source.regions));
+  const picture = node.querySelector(".overview img");
+  node.classList.toggle("wide", statuses.size > 0);
+  node.querySelector(".pictures").hidden = statuses.size > 0;
+  node.querySelector(".overview").hidden = !overview;
+  list(node.querySelector(".boxes"), "box", regions, ({ name, roi, top }, box) => {
+    ["left", "top", "width", "height"].forEach((side, index) => (box.style[side] = `${100 * roi[index]}%`));
+    box.style.setProperty("--colour", colour(top));
+    box.classList.toggle("doubted", Boolean(statuses.get(name)?.unreliable));
+    box.title = top ? `${name}: ${top.label}` : name;
+    return { span: name };
+  });
+  list(node.querySelector(".regions"), "region", regions, ({ name, top }, card) => {
+    const { health, unreliable } = statuses.get(name) ?? {};
+    card.style.borderLeft = `4px solid ${colour(top)}`;
+    card.querySelector(".badge").classList.toggle("good", health === "ok");
+    return {
+      ".region": name,
+      ".badge": health ?? "waiting",
+      ".answer": top ? `${top.label} ${Math.round(top.score * 100)}%` : "",
+      ".unreliable": unreliable ? `unreliable: ${unreliable}` : "",
+    };
+  });
+  picture.onload = () => node.querySelectorAll("canvas").forEach((canvas, index) => {
+    const cut = regions[index].roi.map((share, side) => share * (side % 2 ? picture.naturalHeight : picture.naturalWidth));
+    canvas.getContext("2d").drawImage(picture, ...cut, 0, 0, canvas.width, canvas.height);
+  });
+  if (overview) picture.src = overview.picture;
+}
+
+function showSource(name, source, frame, overview, node) {
+  showRegions(source, overview, node);
   const prediction = frame?.prediction;
   const state = source.state === "running" ? prediction?.health ?? "ok" : source.state;
   node.classList.toggle("stale", source.state === "lost");
@@ -48,14 +84,15 @@ function showBudget(name, { used, limit }, history, node) {
   return { ".name": BUDGETS[name] ?? name, ".used": number(used) + (limit ? ` of ${number(limit)}` : "") };
 }
 
-function show({ status, frames, history, events }) {
+function show({ status, frames, overviews, history, events }) {
   const latest = new Map(Object.entries(frames));
+  const whole = new Map(Object.entries(overviews));
   byId("about").textContent = `${status.method} · ${status.model} · ${status.device}`;
-  list(byId("sources"), "source", Object.entries(status.sources), ([name, source], node) => showSource(name, source, latest.get(name), node));
+  list(byId("sources"), "source", Object.entries(status.sources), ([name, source], node) => showSource(name, source, latest.get(name), whole.get(name), node));
   list(byId("budgets"), "budget", Object.entries(status.budget), ([name, use], node) => showBudget(name, use, history[name], node));
   list(byId("events"), "event", events.reverse(), (event) => ({
     time: new Date(event.at * 1000).toLocaleString(),
-    ".kind": [event.kind, event.source].filter(Boolean).join(" "),
+    ".kind": [event.kind, event.source, event.region].filter(Boolean).join(" "),
     ".reason": event.reason,
   }));
   return status.health;

@@ -1,12 +1,24 @@
 """How many FLOPs a source's method and watchdog may still spend."""
 
 import math
-
-from ottad.backends.backbone import Backbone
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
 
 ADVANCE_FRAMES = 256
 """The extra share of this many frames is lent at the start, so that a start in fog is diagnosed at once."""
 _SAVINGS_FRAMES = 1024
+_PROBE_SHARE = 1 / 8  # of the extra compute, for the watchdog's routine probes
+_LEAST_EXTRA = 0.01  # so that even a ratio of 1 asks for a probe now and then
+
+
+class Meter(Protocol):
+    """A model, as far as its FLOPs go."""
+
+    flops: int
+
+    @property
+    def forward_flops(self) -> int: ...
 
 
 class Allowance:
@@ -15,29 +27,43 @@ class Allowance:
     It belongs to the engine, not to the method, so that a rollback doesn't refill it.
     """
 
-    def __init__(self, model: Backbone) -> None:
+    def __init__(self, model: Meter) -> None:
         self._model, self._extra = model, math.inf
         self._balance = math.inf  # in forward passes of one frame
         self._ceiling = math.inf
         self._mark = model.flops
         self.frames = self.flops = 0
-        self.reserved = 0  # passes that the engine will need itself
+        self._reserved = 0
 
-    def ration(self, ratio: float) -> None:
+    def set_ratio(self, ratio: float) -> None:
         if ratio - 1 != self._extra:
             self._extra = ratio - 1
             self._balance = min(self._balance, self._extra * ADVANCE_FRAMES)
 
+    @property
+    def frames_per_probe(self) -> float:
+        return 1 / (_PROBE_SHARE * max(self._extra, _LEAST_EXTRA))
+
+    @contextmanager
+    def reserving(self, passes: int) -> Iterator[None]:
+        """Keep back what the engine may need itself."""
+        self._reserved = passes
+        try:
+            yield
+        finally:
+            self._reserved = 0
+
     def open(self, frames: int, ceiling_flops: float) -> None:
         earning = max(0, min(frames, self.frames + frames - ADVANCE_FRAMES))
         self.frames += frames
-        self._balance = min(self._balance, self._extra * _SAVINGS_FRAMES) + frames + (earning and earning * self._extra)
+        earned = earning * self._extra if earning else 0
+        self._balance = min(self._balance, self._extra * _SAVINGS_FRAMES) + frames + earned
         self._ceiling, self._mark = ceiling_flops / self._model.forward_flops, self._model.flops
 
     def passes(self, keep: float = 0) -> float:
         """What is left for this batch, in forward passes of one frame, if `keep` are saved for later."""
         spent = (self._model.flops - self._mark) / self._model.forward_flops
-        return min(self._balance - keep, self._ceiling) - spent - self.reserved
+        return min(self._balance - keep, self._ceiling) - spent - self._reserved
 
     def settle(self) -> None:
         """Other sources share the model's counter, so spending is booked before they run."""

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import torch
 
 _CGROUP_FILES = {  # controller: folder, limits, use, and the statistic for cache that the kernel can reclaim
     "": ("", ("memory.max", "memory.high"), "memory.current", "inactive_file"),
@@ -31,9 +30,5 @@ def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc
     return headroom
 
 
-def headroom_bytes(device: torch.device) -> float:
-    """What this process could still take. An integrated GPU draws on the same memory."""
-    headroom = min(psutil.virtual_memory().available, cgroup_headroom())
-    if device.type == "cuda" and not torch.cuda.get_device_properties(device).is_integrated:
-        headroom = min(headroom, torch.cuda.mem_get_info(device)[0])
-    return headroom
+def system_headroom() -> float:
+    return min(psutil.virtual_memory().available, cgroup_headroom())

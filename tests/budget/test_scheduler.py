@@ -1,14 +1,16 @@
 """The scheduler in simulated time."""
 
 import math
+from collections import Counter
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ottad.budget.queues import Plan
+from ottad.budget.scheduler import Batch, Scheduler
 from ottad.config.schema import BudgetConfig
-from ottad.stream.scheduler import Batch, Plan, Scheduler
 from ottad.types import Frame
 
 FRAME_FLOPS, FRAME_S = 1e9, 0.01
@@ -17,7 +19,7 @@ FRAME_FLOPS, FRAME_S = 1e9, 0.01
 class World:
     """A machine that does 100 frames a second, or half that with updates. A rate of 0 is an endless file."""
 
-    def __init__(self, rates, update_batch=None, **budget):
+    def __init__(self, rates, update_batch=None, views=1, **budget):
         self.now, self.budget, self.batches, self.latencies = 0.0, BudgetConfig(**budget), [], []
         size = self.budget.max_batch
         plan = Plan(
@@ -27,16 +29,18 @@ class World:
             FRAME_FLOPS,
             FRAME_S / FRAME_FLOPS,
         )
-        self.scheduler = Scheduler(self.budget, plan, lambda: self.now)
+        self.scheduler = Scheduler(self.budget, lambda: self.now)
         self.rates = {str(number): rate for number, rate in enumerate(rates)}
+        self.regions = [f"r{number}" for number in range(views)]
         self.offered = dict.fromkeys(self.rates, 0)
         for name, rate in self.rates.items():
-            self.scheduler.add(name, live=rate > 0)
+            self.scheduler.add(name, plan, live=rate > 0, views=views)
 
     def arrive(self):
         for name, rate in self.rates.items():
             while (at := self.offered[name] / rate if rate else self.now) <= self.now:
-                if not self.scheduler.offer(Frame(None, name, self.offered[name], arrived=at)):
+                shot = [Frame(None, name, self.offered[name], arrived=at, region=region) for region in self.regions]
+                if not self.scheduler.offer(name, shot):
                     break
                 self.offered[name] += 1
 
@@ -48,7 +52,7 @@ class World:
                 self.now += min(batch, 0.01) + 1e-9
                 continue
             count = len(batch.frames)
-            if self.rates[batch.source]:
+            if self.rates[batch.feed]:
                 self.latencies.append(self.now + count * FRAME_S - batch.frames[0].arrived)
             self.scheduler.published(batch)
             self.now += (took := count * FRAME_S * (1 + batch.learn))
@@ -109,9 +113,24 @@ def test_updates_shrink_to_their_own_memory_limit():
     assert {len(batch.frames) for *_, batch in World([0], update_batch=5).run(2).batches} == {5}
 
 
+@pytest.mark.parametrize("budget", [{}, {"latency_ms": 300}, {"gflops_per_s": 30}])
+@pytest.mark.parametrize(("views", "rate"), [(3, 60), (40, 5), (40, 20), (32, 6.25)])
+def test_drops_fall_on_every_region_alike(views, rate, budget):
+    world = World([rate], views=views, **budget).run(60)
+    served = Counter(frame.region for *_, batch in world.batches for frame in batch.frames)
+    assert world.queues[0].drops and len(served) == views and min(served.values()) > 0.8 * max(served.values())
+
+
+def test_regions_are_batched_together_and_learned_from_in_spare_time():
+    world = World([1], views=40).run(30)
+    assert [len(batch.frames) for *_, batch in world.batches[:3]] == [16, 16, 8]
+    assert world.learned_share() == 1 and not world.queues[0].drops
+
+
 @settings(max_examples=40)
 @given(
     rates=st.lists(st.sampled_from([0, 1, 7, 30, 150]), min_size=1, max_size=4),
+    views=st.sampled_from([1, 1, 3, 40]),
     max_batch=st.integers(1, 40),
     max_wait_ms=st.sampled_from([0, 50, 900]),
     gflops_per_s=st.none() | st.floats(0.4, 120),
@@ -124,6 +143,8 @@ def test_every_limit_holds_and_every_frame_is_accounted_for(rates, **budget):
     assert max(len(batch.frames) for *_, batch in world.batches) <= budget["max_batch"]
     for name, queue in world.scheduler.queues.items():
         assert queue.read == queue.published + queue.drops.total() + len(queue.frames)
-        assert len(queue.frames) <= 2 * budget["max_batch"] and (queue.live or not queue.drops)
-        indexes = [frame.index for *_, batch in world.batches if batch.source == name for frame in batch.frames]
-        assert indexes == sorted(set(indexes))
+        assert len(queue.frames) < 2 * (budget["max_batch"] + budget["views"]) and (queue.live or not queue.drops)
+        served = [frame for *_, batch in world.batches if batch.feed == name for frame in batch.frames]
+        for region in world.regions:
+            indexes = [frame.index for frame in served if frame.region == region]
+            assert indexes == sorted(set(indexes))

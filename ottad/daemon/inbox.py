@@ -2,7 +2,7 @@
 
 import threading
 
-from ottad.stream.scheduler import Batch, Scheduler
+from ottad.budget.scheduler import Batch, Scheduler
 from ottad.types import Frame
 
 
@@ -13,23 +13,23 @@ class Inbox:
         self.scheduler = scheduler
         self.lock = threading.Condition()
 
-    def put(self, frame: Frame, stop: threading.Event) -> None:
+    def put(self, feed: str, shot: list[Frame], stop: threading.Event) -> None:
         """A file's reader waits here while its queue is full."""
         with self.lock:
-            while not stop.is_set() and not self.scheduler.offer(frame):
+            while not stop.is_set() and not self.scheduler.offer(feed, shot):
                 self.lock.wait()
             self.lock.notify_all()
 
-    def skip(self, source: str, reason: str) -> None:
+    def skip(self, feed: str, reason: str) -> None:
         with self.lock:
-            if queue := self.scheduler.queues.get(source):
-                queue.read += 1
-                queue.drops[reason] += 1
+            if queue := self.scheduler.queues.get(feed):
+                queue.read += queue.views
+                queue.drops[reason] += queue.views
 
-    def end(self, source: str, stop: threading.Event) -> None:
+    def end(self, feed: str, stop: threading.Event) -> None:
         with self.lock:
             if not stop.is_set():
-                self.scheduler.queues[source].ended = True
+                self.scheduler.queues[feed].ended = True
             self.lock.notify_all()
 
     def take(self, *, may_learn: bool, timeout_s: float) -> Batch | None:

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Literal
 
 from ottad.config import uris
+from ottad.config.feeds import Feed
 from ottad.config.schema import SourceConfig
+from ottad.daemon.inbox import Inbox
 from ottad.errors import UsageError
 from ottad.stream import images
-from ottad.stream.geometry import Cutter
-from ottad.stream.health import HealthCheck
 from ottad.stream.images import BadMediaError
-from ottad.stream.inbox import Inbox
+from ottad.stream.splitter import Shot, Splitter, cutters_of
 from ottad.stream.video import VideoProcess
-from ottad.types import Frame, InputSpec
+from ottad.types import InputSpec, Pixels
 
 State = Literal["starting", "running", "lost", "finished", "failed"]
 Report = Callable[[str, str, str], None]
@@ -47,12 +47,18 @@ def locate(source: SourceConfig) -> str | list[Path]:
 
 
 class Reader(threading.Thread):
-    def __init__(self, source: SourceConfig, spec: InputSpec, inbox: Inbox, report: Report) -> None:
+    """`feeds` are all those of one source, each with its model's input."""
+
+    def __init__(self, feeds: list[tuple[Feed, InputSpec]], inbox: Inbox, report: Report) -> None:
+        self.feeds = [feed for feed, _ in feeds]
+        self.source = source = self.feeds[0].source
         super().__init__(name=f"reader {source.name}", daemon=True)
-        self.source, self.live = source, uris.is_live(source.uri)
+        self.live = uris.is_live(source.uri)
         self.state: State = "starting"
         self.video: VideoProcess | None = None
-        self._place, self._cutter = locate(source), Cutter(spec, source.rotate, source.roi)
+        self.overview: Pixels | None = None
+        self._place = locate(source)
+        self._cutters = {region: cut for feed, spec in feeds for region, cut in cutters_of(feed, spec).items()}
         self._inbox, self._report = inbox, report
         self._stopping = threading.Event()
         self._next_index = 0
@@ -80,39 +86,52 @@ class Reader(threading.Thread):
                 self.state = "failed"
             else:
                 self.state = "finished"
-            self._inbox.end(self.source.name, self._stopping)
+            for feed in self.feeds:
+                self._inbox.end(feed.name, self._stopping)
             return
 
     def _read_video(self, uri: str) -> None:
         source = self.source
-        settings = {"max_fps": source.max_fps, "timeout_s": source.timeout_s, "first_index": self._next_index}
-        self.video = VideoProcess(uri, self._cutter, source=source.name, **settings)  # type: ignore[arg-type]
+        self.video = VideoProcess(
+            uri,
+            self._cutters,
+            source=source.name,
+            max_fps=source.max_fps,
+            timeout_s=source.timeout_s,
+            first_index=self._next_index,
+            overview=bool(source.regions),
+        )
         with closing(self.video) as video:
             for item in video:
                 if self._stopping.is_set():
                     return
-                self._deliver(item) if isinstance(item, Frame) else self._lost(item)
+                self._deliver(item) if isinstance(item, Shot) else self._lost(item)
 
     def _read_images(self, files: list[Path]) -> None:
-        check = HealthCheck()
+        split = Splitter(self._cutters, overview=bool(self.source.regions))
         for index, path in enumerate(files):
             if self._stopping.is_set():
                 return
             try:
-                pixels = self._cutter(images.read_image(path))
+                shot = split(images.read_image(path))
             except BadMediaError as error:
                 log.warning("source %s: skipping %s: %s", self.source.name, path, error)
-                self._inbox.skip(self.source.name, "bad_image")
+                for feed in self.feeds:
+                    self._inbox.skip(feed.name, "bad_image")
             else:
-                self._deliver(Frame(pixels, self.source.name, index, time.time(), time.monotonic(), check(pixels)))
+                now = {"captured_at": time.time(), "arrived": time.monotonic()}
+                self._deliver(shot.stamped(source=self.source.name, index=index, **now))
         if self.state == "starting":
             raise BadMediaError("none of its images can be read")
 
-    def _deliver(self, frame: Frame) -> None:
+    def _deliver(self, shot: Shot) -> None:
         if self.state == "lost":
             self._report("source_restored", "frames are arriving again", self.source.name)
-        self.state, self._next_index = "running", frame.index + 1
-        self._inbox.put(frame, self._stopping)
+        self.state, self._next_index = "running", shot.frames[0].index + 1
+        if shot.overview is not None:
+            self.overview = shot.overview.copy()
+        for feed in self.feeds:
+            self._inbox.put(feed.name, [frame for frame in shot.frames if frame.region in feed.boxes], self._stopping)
 
     def _lost(self, reason: str) -> None:
         if self.state != "lost":

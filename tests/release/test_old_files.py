@@ -8,9 +8,11 @@ from safetensors.torch import load_file, save_file
 
 from ottad.adapt.state import tensors
 from ottad.auto.calibration import load_calibration
-from ottad.daemon.store import Store, owner
 from ottad.engine import Engine
-from tests.support import configured, pictures, play, toy_model
+from ottad.engine.store import Store, owner
+from tests.support import toy_model
+from tools.rig.pictures import pictures
+from tools.rig.playing import configured, play
 
 FOLDER = Path(__file__).parent / "version1"
 
@@ -32,5 +34,7 @@ def test_a_version_1_state_opens_whole():
     engine = Engine(model, configured())
     engine.restore(state)
     restored = engine.adapter.state_dict()
-    assert all(map(torch.equal, tensors(state), tensors([restored[name] for name in state])))
+    kept = [restored[name] for name in state if name not in engine.adapter.shared]
+    assert tensors(state) and all(torch.equal(*pair) for pair in zip(tensors(state), tensors(kept), strict=True))
+    assert (restored["steps"], restored["updates"]) == (state["steps"], state["updates"])
     assert play(engine, pictures(16))[0].logits.isfinite().all()

@@ -1,0 +1,77 @@
+"""Each feed's waiting frames, and what they cost."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ottad.types import Frame
+
+_GAP_PACE, _TIMING_PACE = 0.1, 0.2  # how far one measurement moves a running mean
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a model and method need on this device."""
+
+    batch: int  # the most frames that fit in memory
+    update_batch: int  # and when learning from them; 0 if none do
+    flops: Callable[[int, bool], float]  # the most that n frames need, without and with an update
+    guard_flops: float  # one frame through the frozen model, if the watchdog may need that
+    seconds_per_flop: float
+
+    def reserved_flops(self, frames: int, learn: bool) -> float:
+        """With room for a probe, and for answering the batch again after a rollback."""
+        return self.flops(frames, learn) + (frames + 1) * self.guard_flops
+
+
+@dataclass
+class Queue:
+    """Frames arrive a shot at a time: one for each of `views`."""
+
+    plan: Plan
+    live: bool
+    views: int = 1
+    frames: deque[Frame] = field(default_factory=deque)
+    ended: bool = False
+    read: int = 0
+    published: int = 0
+    drops: Counter[str] = field(default_factory=Counter)
+    gap_s: float = math.inf  # between shots, smoothed
+    _last_arrival: float | None = None
+    _last_served: str | None = None
+    _seconds_per_flop: float | None = None
+
+    @property
+    def capacity(self) -> int:
+        """Of a live queue: whole shots, enough to fill a batch."""
+        return self.views * math.ceil(self.plan.batch / self.views)
+
+    @property
+    def full(self) -> bool:
+        return not self.live and len(self.frames) >= max(2 * self.plan.batch, self.views)
+
+    def push(self, shot: Sequence[Frame]) -> None:
+        """A live shot starts after the view that was served last, so that drops fall on every view alike."""
+        self.read += len(shot)
+        if not self.live:
+            self.frames += shot
+            return
+        start = next((place + 1 for place, frame in enumerate(shot) if frame.region == self._last_served), 0)
+        self.frames += [*shot[start:], *shot[:start]]
+        if self._last_arrival is not None:
+            gap = shot[0].arrived - self._last_arrival
+            self.gap_s = gap if self.gap_s == math.inf else self.gap_s + _GAP_PACE * (gap - self.gap_s)
+        self._last_arrival = shot[0].arrived
+
+    def pop(self, count: int) -> list[Frame]:
+        frames = [self.frames.popleft() for _ in range(count)]
+        self._last_served = frames[-1].region
+        return frames
+
+    def seconds(self, frames: int, learn: bool) -> float:
+        return self.plan.flops(frames, learn) * (self._seconds_per_flop or self.plan.seconds_per_flop)
+
+    def timed(self, flops: float, seconds: float) -> None:
+        before = self._seconds_per_flop or self.plan.seconds_per_flop
+        self._seconds_per_flop = before + _TIMING_PACE * (seconds / flops - before)

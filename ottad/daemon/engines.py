@@ -1,0 +1,70 @@
+"""Each feed's engine, and keeping its state across restarts."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ottad.adapt.state import Tree
+from ottad.backends.backbone import Backbone
+from ottad.config.feeds import Feed, Setup
+from ottad.engine import Engine
+from ottad.engine.store import Store, UnusableStateError, owner
+from ottad.errors import OttadError
+
+
+@dataclass
+class _Kept:
+    engine: Engine
+    setup: Setup
+    store: Store
+    saved: Tree | None
+    writable: bool
+
+
+class Engines:
+    """An engine stays when its source is removed, so that a reload can't lose state."""
+
+    def __init__(self, models: Mapping[str, Backbone], report: Callable[[str, str, str | None], None]) -> None:
+        self._models, self._report = models, report
+        self._kept: dict[str, _Kept] = {}
+        self._saving = threading.Lock()
+
+    def all(self) -> list[Engine]:
+        return [kept.engine for kept in self._kept.values()]
+
+    def of(self, feed: Feed) -> Engine:
+        return self._kept[feed.state_name].engine
+
+    def check(self, feed: Feed) -> None:
+        if feed.state_name in self._kept and self._kept[feed.state_name].setup != feed.setup:
+            raise OttadError(f"another model or calibration for `{feed.source.name}` needs a restart")
+
+    def open(self, feed: Feed) -> None:
+        if (name := feed.state_name) in self._kept:
+            return
+        model, source, writable = self._models[feed.setup.model], feed.source.name, True
+        engine = Engine(model, feed.config, keep_trusted=True)
+        store = Store(feed.config.state.dir, owner(model, feed.config.adapt))
+        try:
+            if (state := store.load(name)) is not None:
+                engine.restore(state)
+                self._report("state_resumed", f"from {store.path(name)}", source)
+        except UnusableStateError as error:
+            try:
+                self._report("state_set_aside", f"{error}; it is now {store.set_aside(name)}", source)
+            except OSError as failure:
+                writable = False
+                self._report("state_set_aside", f"{error}; it stays in place: {failure.strerror}", source)
+        self._kept = self._kept | {name: _Kept(engine, feed.setup, store, engine.trusted, writable)}
+
+    def save(self) -> None:
+        """Write the states that have changed. Trusted states are copies, so any thread may do this."""
+        with self._saving:
+            for name, kept in self._kept.items():
+                if (state := kept.engine.trusted) is None or state is kept.saved or not kept.writable:
+                    continue
+                try:
+                    kept.store.save(name, state)
+                    kept.saved = state
+                except OSError as error:
+                    self._report("state_not_saved", f"{kept.store.path(name)}: {error.strerror}", None)

@@ -1,0 +1,164 @@
+"""Predict, guard, update."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from torch import Tensor
+
+from ottad import methods
+from ottad.adapt.adapter import Adapter, Steps
+from ottad.adapt.state import Tree
+from ottad.auto.calibration import load_calibration
+from ottad.auto.look import Normal
+from ottad.backends.backbone import Backbone
+from ottad.budget.allowance import Allowance
+from ottad.budget.scheduler import Batch
+from ottad.config.schema import BudgetConfig, Config
+from ottad.engine.answers import Answers
+from ottad.engine.guard import Guard
+from ottad.engine.snapshots import Snapshots
+from ottad.engine.views import Views
+from ottad.errors import UsageError
+from ottad.types import FrameHealth
+from ottad.watchdog.policy import Watchdog
+
+
+class Engine:
+    """Call `predict`, publish its answers, then call `update`.
+
+    With `keep_trusted`, `trusted` is the latest state that the watchdog has since confirmed.
+    """
+
+    def __init__(self, model: Backbone, config: Config, *, keep_trusted: bool = False) -> None:
+        self.model, self._config = model, config
+        self._method = methods.find(config.adapt.method)
+        self.allowance = Allowance(model)
+        self.watchdog = Watchdog(config.watchdog, model.classes)
+        self._snapshots = Snapshots(enabled=keep_trusted)
+        self._guard = Guard(model, self.watchdog, self.allowance, self._snapshots)
+        self._views = Views(model.classes, _normal_looks(model, config))
+        self.updates = self.rollbacks = 0
+        self._pending: Steps | None = None
+        self.set_budget(config.budget)
+        self._build_adapter(None)
+
+    @property
+    def trusted(self) -> Tree | None:
+        return self._snapshots.trusted
+
+    def set_budget(self, budget: BudgetConfig) -> None:
+        self.reuse = budget.reuse and self._method.reuses
+        if self._method.keeps_ratio:
+            self.allowance.set_ratio(budget.compute_ratio)
+            self.watchdog.least_gap = self.allowance.frames_per_probe
+
+    def predict(
+        self,
+        images: Tensor,
+        health: Sequence[FrameHealth],
+        *,
+        views: Sequence[str] = (),
+        learn: bool = True,
+        ceiling_flops: float = math.inf,
+    ) -> Answers:
+        """Only healthy frames that have changed reach the method. `views` names each frame's, if there are several.
+
+        A still view or a hung camera keeps its last answer, and the rest get the frozen model's.
+        """
+        count, views, holding = len(images), views or [""] * len(images), self.watchdog.holding
+        self.allowance.open(count, ceiling_flops)
+        self._pending, answers = None, Answers.pending(health, self.model.classes)
+        healthy = [flag == "ok" and not holding for flag in health]
+        still = self._views.unchanged(views, images, healthy) if self.reuse else [False] * count
+        if rows := [row for row in range(count) if healthy[row] and not still[row]]:
+            self._ask_method(images, rows, answers, unhealthy=count - sum(healthy), learn=learn)
+        if not (holding or answers.rollback):
+            self._views.repeat(views, answers, [still[row] or health[row] == "frozen" for row in range(count)])
+        if rows := answers.unanswered():
+            answers.fill_from_source(rows, self.model(images[rows]).logits.cpu())
+        self._views.conclude(views, answers, images)
+        answers.mark(self.watchdog.state)
+        self.watchdog.served(0 if answers.rollback else count)
+        self._practice_frames = count if learn and not (holding or answers.rollback) else 0
+        self._settle()
+        return answers
+
+    def answer(self, batch: Batch) -> Answers:
+        """`predict`, for a batch of frames."""
+        images = self.model.to_images([frame.pixels for frame in batch.frames])
+        health, views = [frame.health for frame in batch.frames], [frame.view for frame in batch.frames]
+        return self.predict(images, health, views=views, learn=batch.learn, ceiling_flops=batch.ceiling_flops)
+
+    def update(self) -> None:
+        """Let the method finish the step that `predict` began, and use what is left of the budget."""
+        pending, frames = self._pending, self._practice_frames
+        self._pending, self._practice_frames = None, 0
+        if pending is not None:
+            next(pending, None)
+        if frames:
+            self.adapter.practise(frames)
+        self._settle()
+
+    def restore(self, state: Tree | None) -> None:
+        """Go to a saved state, or with None to the source weights."""
+        self._count_updates()
+        self._build_adapter(state)
+        self._snapshots.start_from(state, self.adapter)
+
+    def reset(self) -> None:
+        """Start again with no trace, as a benchmark does between domains."""
+        self.restore(None)
+        self.watchdog.forget()
+        self._views.forget()
+
+    def rollback(self, *, strike: bool = False) -> None:
+        self.restore(None)
+        self.watchdog.rolled_back(strike=strike)
+        self.rollbacks += 1
+
+    def activity(self) -> tuple[str, str]:
+        if self.watchdog.holding:
+            return "held back", "the watchdog is serving the frozen model after a rollback"
+        return self.adapter.activity()
+
+    def _build_adapter(self, state: Tree | None) -> None:
+        """Always anew, so that no optimiser, teacher or memory survives a rollback."""
+        self.adapter: Adapter = self._method(self.model, self._config.adapt, self.allowance)
+        if state is not None:
+            self.adapter.load_state_dict(state, self.model.device)
+        self._pending = None
+        self._practice_frames, self._counted_updates = 0, self.adapter.updates
+        self._views.forget_answers()
+
+    def _ask_method(self, images: Tensor, rows: list[int], answers: Answers, *, unhealthy: int, learn: bool) -> None:
+        """The guard comes first, so the batch that gives a collapse away is answered by the frozen model."""
+        x = images if len(rows) == len(images) else images[rows]
+        steps = self.adapter.step(x, learn)
+        with self.allowance.reserving(unhealthy):
+            output = next(steps)
+        logits, seen = output.logits.detach().cpu(), x if output.images is None else output.images
+        with self.allowance.reserving(len(images)):
+            answers.rollback = self._guard.judge(self.adapter, output, logits, seen)
+        if answers.rollback:
+            self.rollback(strike=True)
+            return
+        self._pending, answers.last_seen = steps if learn else None, seen[-1]
+        answers.fill_from_method(rows, logits, output, self.adapter.updates)
+
+    def _settle(self) -> None:
+        self.allowance.settle()
+        self._count_updates()
+
+    def _count_updates(self) -> None:
+        if self._method.reuses and self.adapter.updates != self._counted_updates:
+            self._views.forget_answers()
+        self.updates += self.adapter.updates - self._counted_updates
+        self._counted_updates = self.adapter.updates
+
+
+def _normal_looks(model: Backbone, config: Config) -> Normal | None:
+    """Only `auto` needs a calibration, so only it complains of one that doesn't fit."""
+    with suppress(UsageError):
+        return load_calibration(config.adapt.calibration, model).normal if config.adapt.calibration else None
+    return None

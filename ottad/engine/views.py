@@ -1,0 +1,60 @@
+"""What the engine remembers of each view between batches. One batch may hold frames of many."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ottad.auto import look
+from ottad.engine.answers import Answers, Note
+from ottad.engine.stillness import Stillness, cells_of
+from ottad.types import Light
+from ottad.watchdog.reliability import Evidence, Reliability
+
+
+class Views:
+    """`names` are always those of a batch's views, row by row."""
+
+    def __init__(self, classes: int, normal: look.Normal | None) -> None:
+        self._normal = normal
+        self._reliability: dict[str, Reliability] = defaultdict(lambda: Reliability(classes))
+        self._stillness: dict[str, Stillness] = defaultdict(Stillness)
+        self._last: dict[str, tuple[Tensor, Note]] = {}
+
+    def forget_answers(self) -> None:
+        """After the weights change."""
+        self._stillness.clear()
+        self._last.clear()
+
+    def forget(self) -> None:
+        self.forget_answers()
+        self._reliability.clear()
+
+    def unchanged(self, names: Sequence[str], images: Tensor, healthy: list[bool]) -> list[bool]:
+        rows = zip(names, cells_of(images), healthy, strict=True)
+        return [self._stillness[name].unchanged(cells, healthy=flag) for name, cells, flag in rows]
+
+    def repeat(self, names: Sequence[str], answers: Answers, wanted: list[bool]) -> None:
+        """Give the `wanted` rows the answer that their view had before them."""
+        for row, name in enumerate(names):
+            if wanted[row] and name in self._last:
+                answers.logits[row], note = self._last[name]
+                answers.notes[row] = note._replace(health=answers.notes[row].health, reused=True)
+            self._last[name] = answers.logits[row], answers.notes[row]
+
+    def conclude(self, names: Sequence[str], answers: Answers, images: Tensor) -> None:
+        """Say which answers can't be relied on."""
+        unproved = [row for row, note in enumerate(answers.notes) if note.proved is None and not note.reused]
+        lights = dict(zip(unproved, self._lights(images[unproved]), strict=True)) if unproved else {}
+        scores, tops = (column.tolist() for column in answers.logits.softmax(1).max(1))
+        for row, (name, note) in enumerate(zip(names, answers.notes, strict=True)):
+            reliability = self._reliability[name]
+            evidence = Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved)
+            doubt = reliability.last_doubt if note.reused else reliability.doubt(evidence)
+            answers.notes[row] = note._replace(doubt=doubt)
+            self._last[name] = answers.logits[row], answers.notes[row]
+
+    def _lights(self, images: Tensor) -> list[Light]:
+        looks = look.measure(images)
+        usual = self._normal.holds(looks).tolist() if self._normal else [False] * len(looks)
+        return ["good" if excused else light for light, excused in zip(look.lights(looks), usual, strict=True)]

@@ -1,0 +1,49 @@
+"""The files that a replay reads."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ottad.config.schema import ModelConfig
+from ottad.replay.manifest import file_beside, read_rows
+from ottad.replay.spans import is_video, spans_file
+
+
+def data_files(data: Path, spans: Path | None, leaving_out: Path | None = None) -> Iterator[Path]:
+    if data.is_dir():
+        yield from _under(data, leaving_out)
+    elif is_video(data):
+        yield from (data, spans_file(data, spans))
+    else:
+        yield data
+        yield from (file_beside(data.parent, row.path) for row in read_rows(data))
+
+
+def model_files(model: ModelConfig) -> Iterator[Path]:
+    yield from filter(None, (model.checkpoint, model.labels))
+    if model.name.startswith("local-dir:"):
+        yield from sorted(Path(model.name.removeprefix("local-dir:")).glob("*.*"))
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """Changes when any of them is added, removed or replaced, even by a copy that keeps its old date."""
+    digest = hashlib.sha256()
+    for file in files:
+        with suppress(OSError, ValueError):  # the replay itself names a missing file
+            about = file.stat()
+            digest.update(ascii((str(file), about.st_size, about.st_mtime_ns, about.st_ctime_ns)).encode())
+    return digest.hexdigest()
+
+
+def _under(folder: Path, leaving_out: Path | None) -> Iterator[Path]:
+    """Links to folders are followed, once each."""
+    visited = {leaving_out.resolve()} if leaving_out else set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in visited and parent != str(folder):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders.sort()
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))

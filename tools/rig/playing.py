@@ -1,0 +1,26 @@
+"""Frames through an engine, with no daemon."""
+
+import numpy as np
+
+from ottad.config.loader import load_config
+
+VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+
+
+def configured(**dotted):
+    """`adapt__lr=1` stands for the key `adapt.lr`."""
+    return load_config(None, {key.replace("__", "."): value for key, value in dotted.items()})
+
+
+def play(engine, frames, batch=16, **how):
+    """Each batch's answers."""
+    said = []
+    for start in range(0, len(frames), batch):
+        some = frames[start : start + batch]
+        said.append(engine.predict(engine.model.to_images(some), ["ok"] * len(some), **how))
+        engine.update()
+    return said
+
+
+def tops(said):
+    return np.concatenate([answers.logits.argmax(1).numpy() for answers in said])
