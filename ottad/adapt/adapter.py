@@ -30,7 +30,7 @@ class Output:
     proved: Sequence[bool | None] = ()  # whether those passed on held-back frames, which the watchdog then checks
 
 
-Steps = Generator[Output, None, None]
+Steps = Generator[Output]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ run it all at once or only as its budget allows.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -21,8 +20,7 @@ from ottad.backends.eager import Pass
 from ottad.model import norms
 from ottad.model.network import Weights
 
-Result = TypeVar("Result")
-Work = Generator[float, None, Result]
+type Work[Result] = Generator[float, None, Result]
 
 _WARM_UP_STEPS = 6
 _LAYER_NORM_RATE, _BATCH_NORM_RATE = 1e-2, 3e-3
@@ -112,7 +110,7 @@ def better(marks: Tensor, rival: Tensor) -> bool:
     return bool(lead.mean() > _LEAST_LEAD and fair)
 
 
-def finish(work: Work[Result], progress: Callable[[float], object] = lambda _: None) -> Result:
+def finish[Result](work: Work[Result], progress: Callable[[float], object] = lambda _: None) -> Result:
     while True:
         try:
             progress(next(work))

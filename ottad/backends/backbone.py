@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class Backbone(Network):
         self._idle = [self._new_backend()]
 
     @classmethod
-    def load(cls, config: ModelConfig) -> "Backbone":
+    def load(cls, config: ModelConfig) -> Self:
         return cls(load_network(config), config)
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,7 +12,6 @@ from ottad.errors import UsageError, suggest
 
 MAX_BYTES = 256 * 1024
 _PATH_KEYS = ("checkpoint", "labels", "calibration", "dir", "secret_key", "clients", "spans")
-Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_config(path: Path | None = None, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -33,7 +32,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def validate(model: type[Model], tree: Any, *, under: str = "", base: Path | None = None) -> Model:
+def validate[Model: BaseModel](model: type[Model], tree: Any, *, under: str = "", base: Path | None = None) -> Model:
     """Raise a `UsageError` that names every bad key. Values are never quoted: one may be a password."""
     try:
         return model.model_validate(tree, context=base)

@@ -15,7 +15,6 @@ _EXAMPLES = {
     "name": "door",
     "uri": "rtsp://viewer@camera.example/stream",
     "password_env": "DOOR_PASSWORD",
-    "roi": [0.25, 0.0, 0.5, 1.0],
     "regions": [{"name": "left", "roi": [0, 0, 0.5, 1]}, {"name": "right", "roi": [0.5, 0, 0.5, 1]}],
     "model": {"name": "local-dir:door-model"},
     "max_fps": 5,

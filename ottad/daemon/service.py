@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as StillBusyError
 from dataclasses import replace
 from itertools import groupby
 from queue import SimpleQueue
@@ -79,7 +78,7 @@ class Service:
         self.inbox.wake()
         try:
             return {"done": future.result(REPLY_TIMEOUT_S - 5)}
-        except StillBusyError:
+        except TimeoutError:
             raise OttadError("the daemon is in a long batch, and will do this after it") from None
 
     def reload(self, load: Callable[[], Config]) -> None:

@@ -79,7 +79,7 @@ def test_a_manifests_regions_are_batched_together_in_any_order_of_rows(replay, t
         ("0", "right"),
         ("1", "left"),
     ]
-    with pytest.raises(UsageError, match="row 2.* no region `lef`; did you mean `left`"):
+    with pytest.raises(UsageError, match=r"row 2.* no region `lef`; did you mean `left`"):
         replay(manifest(tmp_path, "path,region,label", [("0.png", "lef", "van")]), source={"regions": HALVES})
 
 
