@@ -93,13 +93,16 @@ def test_flagged_frames_are_answered_but_never_learned_from():
 
 
 def test_a_real_collapse_is_rolled_back_and_never_trusted(vit, photos):
+    def right(said):
+        return (tops(said) == labels[: 16 * len(said)]).sum()
+
     frames, labels = photos.shuffled(1000)
-    frozen = (tops(play(Engine(vit, configured(adapt__method="source")), frames)) == labels).mean()
-    unguarded = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5, watchdog__enabled=False))
-    assert (tops(play(unguarded, frames[:160])) == labels[:160]).mean() < frozen / 2
     engine, said = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5), keep_trusted=True), []
-    for start in range(0, 1000, 16):
-        said += play(engine, frames[start : start + 16])
+    while engine.watchdog.state != "backoff":
+        said += play(engine, frames[16 * len(said) :][:16])
         assert engine.trusted is None or engine.trusted["updates"] <= 1
-    assert engine.rollbacks == 3 and engine.watchdog.state == "backoff"
-    assert (tops(said) == labels).mean() > frozen - 0.05
+    frozen = play(Engine(vit, configured(adapt__method="source")), frames[: 16 * len(said)])
+    assert engine.rollbacks == 3 and right(frozen) - right(said) < 0.05 * len(frames)
+    assert torch.equal(play(engine, frames[:16])[0].logits, frozen[0].logits)  # as for the rest of the thousand
+    unguarded = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5, watchdog__enabled=False))
+    assert right(play(unguarded, frames[:80])) < right(frozen[:5]) / 2

@@ -6,7 +6,6 @@
 STREAM.csv is a replay manifest of varied, degraded frames, on which `auto` learns. It needs `pip install ".[bench]"`.
 """
 
-import io
 import subprocess
 import sys
 import tempfile
@@ -45,11 +44,11 @@ def main() -> None:
 
 
 def onnx_step(net: nn.Module, batch: int) -> Step:
-    torch.onnx.export(net, (torch.zeros(batch, 3, 224, 224),), graph := io.BytesIO(), input_names=["x"], dynamo=False)
+    graph = torch.onnx.export(net, (torch.zeros(batch, 3, 224, 224),), input_names=["x"], verbose=False).model_proto
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
-    session = onnxruntime.InferenceSession(graph.getvalue(), options)
+    session = onnxruntime.InferenceSession(graph.SerializeToString(), options)
     return on_pixels(net, lambda x: session.run(None, {"x": x.numpy()}))
 
 

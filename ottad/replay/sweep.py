@@ -128,7 +128,9 @@ def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = No
 @contextmanager
 def _executor(jobs: int, cluster: str | None) -> Iterator[Executor]:
     if cluster is None:
-        with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+        context = get_context("forkserver")
+        context.set_forkserver_preload([__name__])  # torch is imported once, for all the workers
+        with ProcessPoolExecutor(jobs, context) as pool:
             try:
                 yield pool
             except BaseException:

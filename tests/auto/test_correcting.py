@@ -17,9 +17,16 @@ from tests.support import cli, toy_model, write_clip
 from tools.rig.pictures import pictures
 from tools.rig.playing import VIT, configured, play, tops
 
+FROZEN = {}
+
 
 def frozen_tops(model, frames):
-    return tops(play(Engine(model, configured(adapt__method="source")), frames))
+    """Each frame's is computed once for each model."""
+    known = FROZEN.setdefault(model, {})
+    if new := [frame for frame in frames if frame.tobytes() not in known]:
+        answers = tops(play(Engine(model, configured(adapt__method="source")), new))
+        known.update(zip((frame.tobytes() for frame in new), answers, strict=True))
+    return np.array([known[frame.tobytes()] for frame in frames])
 
 
 def gain(model, said, frames, labels):

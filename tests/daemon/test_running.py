@@ -12,6 +12,7 @@ import pytest
 import zmq
 
 from ottad.budget.headroom import cgroup_headroom
+from ottad.errors import UsageError
 from tests.support import LABELS, cli, write_clip
 from tools.rig.daemon import command, until
 from tools.rig.pictures import pictures, write_images
@@ -116,10 +117,13 @@ def test_a_stuck_subscriber_neither_stalls_nor_holds_up_the_exit(daemon, short_p
 
 def test_a_budget_that_cannot_be_met_is_refused_with_one_that_can(toy):
     flags = ["check", "--model", toy, "--method", "tent"]
-    for key in ("memory_mb", "gflops_per_s", "latency_ms"):
-        refused = command(*flags, f"--set=budget.{key}=0.00001")
-        assert refused.returncode == 2 and f"`budget.{key}`" in refused.stderr
-        flags.append(f"--set=budget.{key}={float(refused.stderr.split()[-1]) * (10 if key == 'latency_ms' else 1)}")
+    for key, slack in {"gflops_per_s": 1, "latency_ms": 10}.items():
+        with pytest.raises(UsageError, match=f"`budget.{key}`") as refusal:
+            cli(*flags, f"--set=budget.{key}=0.00001")
+        flags.append(f"--set=budget.{key}={slack * float(str(refusal.value).split()[-1])}")
+    refused = command(*flags, "--set=budget.memory_mb=1")  # in a process of its own, whose memory is what counts
+    assert refused.returncode == 2 and "`budget.memory_mb`" in refused.stderr
+    flags.append(f"--set=budget.memory_mb={refused.stderr.split()[-1]}")
     plan = command(*flags)
     assert plan.returncode == 0 and all(row in plan.stdout for row in ("batch size", "updates", "memory", "frames/s"))
 

@@ -3,7 +3,6 @@ import copy
 import pytest
 import timm
 import torch
-from fvcore.nn import FlopCountAnalysis
 from torch import nn
 
 from ottad.backends.backbone import Backbone
@@ -28,7 +27,8 @@ def backbone(net):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_and_gradients_are_timms(name):
+def test_logits_and_gradients_are_timms(name, monkeypatch):
+    monkeypatch.setattr(runtime, "has_avx512", lambda _: True)  # oneDNN's layers run on any CPU, if no faster
     torch.manual_seed(0)
     net = timm.create_model(name, num_classes=7).eval()
     for module in net.modules():
@@ -80,10 +80,15 @@ def test_flops_of_a_vit_by_hand():
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenetv3_small_100"])
-def test_flops_agree_with_fvcore_on_convolutions(name):
-    net = timm.create_model(name).eval()
-    theirs = FlopCountAnalysis(net, torch.zeros(1, 3, 224, 224)).unsupported_ops_warnings(False).by_operator()
-    assert backbone(net).forward_flops == 2 * (theirs["conv"] + theirs["linear"])
+def test_flops_of_a_convolutional_network_layer_by_layer(name):
+    def count(layer, _, output):
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            multiply_adds.append(output.numel() * layer.weight[0].numel())
+
+    net, multiply_adds = timm.create_model(name).eval(), []
+    with nn.modules.module.register_module_forward_hook(count):
+        net(torch.zeros(1, 3, 224, 224))
+    assert backbone(net).forward_flops == 2 * sum(multiply_adds)
 
 
 def test_a_depthwise_backward_costs_twice_its_forward():
