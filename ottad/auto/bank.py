@@ -18,7 +18,7 @@ _SAME_VIEW = 0.75  # the median frame's correlation with the mean frame
 
 @dataclass(frozen=True)
 class Bank:
-    pixels: Tensor  # (N, 3, H, W), bytes
+    pixels: list[Tensor]  # each (3, H, W), in bytes. They aren't stacked, so banks share what they have in common.
     logits: Tensor
     features: Tensor
     looks: Tensor
@@ -42,7 +42,7 @@ class Bank:
             kept += rows[np.linspace(0, len(rows) - 1, count, dtype=int)].tolist()
             blocks = np.arange(count) * _BLOCKS // count
             held_back += (np.isin(blocks, _HELD_BACK_BLOCKS) | (np.arange(count) == count // 4)).tolist()
-        frames = torch.stack([pixels[row] for row in kept])
+        frames = [pixels[row] for row in kept]
         return cls(frames, logits[kept], features[kept], looks[kept], torch.tensor(held_back))
 
     @cached_property
@@ -60,7 +60,7 @@ class Bank:
 
     @cached_property
     def layouts(self) -> Tensor:
-        return torch.cat([look.layouts(part.float()) for part in self.pixels.split(16)])
+        return torch.cat([look.layouts(frame[None].float()) for frame in self.pixels])
 
     @cached_property
     def fixed_view(self) -> bool:
@@ -84,4 +84,4 @@ class Bank:
         return torch.from_numpy(np.stack([column[:turns] for column in columns], 1).flatten()[:count])
 
     def images(self, rows: Tensor, device: torch.device) -> Tensor:
-        return self.pixels[rows].to(device).float().div_(255)
+        return torch.stack([self.pixels[row] for row in rows.tolist()]).to(device).float().div_(255)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -43,9 +44,10 @@ class Calibration:
 
     def to_bytes(self, model: Backbone) -> bytes:
         about = {"format": FORMAT, "version": VERSION, "model": model.name, "fingerprint": model.fingerprint}
+        bank = {field.name: getattr(self.bank, field.name) for field in fields(Bank)} if self.bank else {}
         groups = {
             "normal": self.normal._asdict() if self.normal else {},
-            "bank": {field.name: getattr(self.bank, field.name) for field in fields(Bank)} if self.bank else {},
+            "bank": bank and bank | {"pixels": torch.stack(bank["pixels"])},
             "rehearsed": self.rehearsed or {},
         }
         flat = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -75,7 +77,7 @@ def _read(path: Path, model: Backbone) -> Calibration:
                 readable = " and ".join(_READABLE)
                 raise UsageError(f"{where} has format version {about.get('version')}; this ottad reads {readable}")
             calibration = _assemble({name: file.get_tensor(name).clone() for name in file.keys()}, model)  # noqa: SIM118
-    except (OSError, SafetensorError, TypeError) as error:
+    except (OSError, SafetensorError, TypeError, KeyError) as error:
         raise UsageError(f"{where} can't be read: {error}") from None
     if about.get("fingerprint") != model.fingerprint or len(calibration.logit_mean) != model.classes:
         raise UsageError(
@@ -89,9 +91,10 @@ def _assemble(flat: dict[str, Tensor], model: Backbone) -> Calibration:
     for path, value in flat.items():
         group, _, name = path.rpartition("/")
         groups.setdefault(group, {})[name] = value if group in ("normal", "bank") else value.to(model.device)
+    bank = groups["bank"]
     return Calibration(
         **groups[""],
         normal=Normal(**groups["normal"]) if groups["normal"] else None,
-        bank=Bank(**groups["bank"]) if groups["bank"] else None,
+        bank=Bank(list(bank.pop("pixels")), **bank) if bank else None,
         rehearsed=groups["rehearsed"] or None,
     )

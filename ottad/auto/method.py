@@ -56,7 +56,7 @@ class Auto(Correcting):
     def reserved_bytes(self) -> int:
         if self.coach is None:
             return 0
-        frames = 4 * 2 * SAMPLE_FRAMES + (3 * gathering.MOST_FRAMES if self.coach.gathering else 0)
+        frames = 4 * 2 * SAMPLE_FRAMES + (2 * gathering.MOST_FRAMES if self.coach.gathering else 0)
         return frames * 3 * self.model.input.height * self.model.input.width
 
     def step(self, x: Tensor, learn: bool) -> Steps:

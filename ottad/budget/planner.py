@@ -17,6 +17,7 @@ _DECODER_BYTES = 110e6  # a process with Python, OpenCV and a 1080p decoder
 _SPARE_BYTES = 40e6  # for sockets, threads, kernels compiled for other batch sizes, and the heap's holes
 _SHOTS_UNDER_WAY = 5  # cut, remembered by the health check, joined, sent, and received
 _MARGIN = 1.15
+_LEAN_BATCH = 4  # a CPU is about as fast at this as at 16, in a quarter of the memory
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,15 @@ class Needs:
     frames_in_graph: Callable[[int], float]
     state_bytes: float
     keeps_ratio: bool
+    gains_from_large_batches: bool
 
     def working_bytes(self, frames: int, learn: bool) -> float:
         in_graph = self.frames_in_graph(frames) if learn else 0
         return _MARGIN * (max(frames, in_graph) * self.pass_bytes + in_graph * self.graph_bytes)
 
-    def plan(self, batch: int) -> Plan:
-        return Plan(batch, batch, self.flops, self.guard_flops, self.seconds_per_flop)
+    def plan(self, batch: int, budget: BudgetConfig) -> Plan:
+        large = self.gains_from_large_batches or "max_batch" in budget.model_fields_set
+        return Plan(batch, batch, self.flops, self.guard_flops, self.seconds_per_flop, None if large else _LEAN_BATCH)
 
 
 class Memory(NamedTuple):
@@ -80,7 +83,7 @@ class Planner:
             )
         limit = min((budget.memory_mb or math.inf) * 1e6, self._memory.available)
         batch = next(size for size in range(budget.max_batch, 0, -1) if peak(size) <= limit)
-        plans = {setup: each.plan(batch) for setup, each in needs.items()}
+        plans = {setup: each.plan(batch, budget) for setup, each in needs.items()}
         return self.shrunk(Fit(plans, limit, 0, 0), fixed + self._queue_bytes(feeds, batch))
 
     def shrunk(self, fit: Fit, resting_bytes: float) -> Fit:
@@ -116,7 +119,7 @@ def _check_least(budget: BudgetConfig, needs: list[Needs], least_bytes: float) -
     """Start-up's memory and timing vary a little, so the advice leaves a margin that the test doesn't ask for."""
     least = {
         "memory_mb": (least_bytes / 1e6, 1.01),
-        "gflops_per_s": (max(each.plan(1).reserved_flops(1, True) for each in needs) / WINDOW_S / 1e9, 1.0),
+        "gflops_per_s": (max(each.plan(1, budget).reserved_flops(1, True) for each in needs) / WINDOW_S / 1e9, 1.0),
         "latency_ms": (1000 * max(each.flops(1, False) * each.seconds_per_flop for each in needs), 1.5),
     }
     for key, (needed, margin) in least.items():

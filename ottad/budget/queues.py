@@ -3,7 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ottad.types import Frame
 
@@ -19,6 +19,14 @@ class Plan:
     flops: Callable[[int, bool], float]  # the most that n frames need, without and with an update
     guard_flops: float  # one frame through the frozen model, if the watchdog may need that
     seconds_per_flop: float
+    regions_batch: int | None = None  # a smaller limit where regions would keep every batch full
+
+    def for_views(self, views: int) -> "Plan":
+        if views == 1 or self.regions_batch is None:
+            return self
+        return replace(
+            self, batch=min(self.batch, self.regions_batch), update_batch=min(self.update_batch, self.regions_batch)
+        )
 
     def reserved_flops(self, frames: int, learn: bool) -> float:
         """With room for a probe, and for answering the batch again after a rollback."""

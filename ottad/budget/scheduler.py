@@ -44,7 +44,7 @@ class Scheduler:
     def add(self, feed: str, plan: Plan, *, live: bool, views: int = 1) -> None:
         """A feed that is here already keeps its frames and counts."""
         queue = self.queues.setdefault(feed, Queue(plan, live))
-        queue.plan, queue.live, queue.views, queue.ended = plan, live, views, False
+        queue.plan, queue.live, queue.views, queue.ended = plan.for_views(views), live, views, False
         if feed not in self._turns:
             self._turns.append(feed)
 

@@ -27,7 +27,8 @@ def describe(config: Config, models: Mapping[str, Backbone], planner: Planner) -
             yield "views", str(sum(len(feed.boxes) for feed in feeds if feed.setup == setup))
         names = [names[0] for names in model.aliases[:_CLASSES_SHOWN]]
         yield "classes", f"{model.classes}: {', '.join(names)}{', ...' if model.classes > len(names) else ''}"
-        yield from _pace(config, planner.needs[setup], plan)
+        widest = max(len(feed.boxes) for feed in feeds if feed.setup == setup)
+        yield from _pace(config, planner.needs[setup], plan.for_views(widest))
 
 
 def _source(source: SourceConfig) -> str:

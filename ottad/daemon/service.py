@@ -137,7 +137,7 @@ class Service:
     def _hand_out_plans(self) -> None:
         with self.inbox.lock:
             for name, queue in self.inbox.scheduler.queues.items():
-                queue.plan = self.fit.plans[self._feeds[name].setup]
+                queue.plan = self.fit.plans[self._feeds[name].setup].for_views(queue.views)
 
     def _start_readers(self) -> bool:
         """Whether any is still waiting for a subscriber."""

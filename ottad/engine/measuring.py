@@ -57,6 +57,7 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
         frames_in_graph=frames_in_graph,
         state_bytes=(state + adapter.reserved_bytes() + moments) * (1 + _SNAPSHOTS) + gradients,
         keeps_ratio=adapter.keeps_ratio,
+        gains_from_large_batches=model.device.type == "cuda" or not adapter.reuses,  # published methods learn by batch
     )
 
 
