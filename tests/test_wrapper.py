@@ -34,3 +34,10 @@ def test_a_non_finite_frame_is_flagged_and_spoils_nothing():
 def test_a_wrong_batch_is_named():
     with pytest.raises(UsageError, match=r"\(N, 3, 32, 32\), not \(3, 32, 32\)"):
         Adaptive(toy_net())(torch.rand(3, 32, 32))
+
+
+def test_a_buffer_that_the_caller_refills_gets_new_answers():
+    adaptive, buffer = Adaptive(toy_net(), "source"), pictures(1)[0]
+    for frame in pictures(5, seed=1):
+        buffer[:] = frame
+        assert torch.allclose(adaptive([buffer]), Adaptive(toy_net(), "source")([frame])) and adaptive.health == ["ok"]

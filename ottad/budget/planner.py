@@ -15,7 +15,7 @@ from ottad.errors import OttadError, UsageError
 
 _DECODER_BYTES = 110e6  # a process with Python, OpenCV and a 1080p decoder
 _SPARE_BYTES = 40e6  # for sockets, threads, kernels compiled for other batch sizes, and the heap's holes
-_SHOTS_UNDER_WAY = 5  # cut, remembered by the health check, joined, sent, and received
+_SHOTS_UNDER_WAY = 4  # cut, joined, sent, and received
 _MARGIN = 1.15
 _LEAN_BATCH = 4  # a CPU is about as fast at this as at 16, in a quarter of the memory
 

@@ -48,6 +48,7 @@ class Queue:
     gap_s: float = math.inf  # between shots, smoothed
     _last_arrival: float | None = None
     _last_served: str | None = None
+    _missed: set[str] = field(default_factory=set)  # views whose latest picture was dropped
     _seconds_per_flop: float | None = None
 
     @property
@@ -73,9 +74,22 @@ class Queue:
         self._last_arrival = shot[0].arrived
 
     def pop(self, count: int) -> list[Frame]:
-        frames = [self.frames.popleft() for _ in range(count)]
+        frames = [self._as_news(self.frames.popleft()) for _ in range(count)]
         self._last_served = frames[-1].region
         return frames
+
+    def drop(self, reason: str) -> None:
+        """The oldest frame."""
+        frame = self.frames.popleft()
+        self.drops[reason] += 1
+        if frame.health != "frozen":
+            self._missed.add(frame.region)
+
+    def _as_news(self, frame: Frame) -> Frame:
+        """A repeat of a frame that was dropped has no answer to repeat."""
+        missed = frame.region in self._missed
+        self._missed.discard(frame.region)
+        return replace(frame, health="ok") if missed and frame.health == "frozen" else frame
 
     def seconds(self, frames: int, learn: bool) -> float:
         return self.plan.flops(frames, learn) * (self._seconds_per_flop or self.plan.seconds_per_flop)

@@ -163,7 +163,6 @@ class Scheduler:
             self._drop(queue, "latency")
 
     def _drop(self, queue: Queue, reason: str) -> None:
-        queue.frames.popleft()
         starved = reason == "overload" and self._paid_until > self._clock()
-        queue.drops["gflops" if starved else reason] += 1
+        queue.drop("gflops" if starved else reason)
         self._last_drop = self._clock()

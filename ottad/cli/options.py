@@ -1,7 +1,7 @@
 """What the commands share."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -75,6 +75,18 @@ def with_sources(command: Callable[..., None]) -> Callable[..., None]:
 def printable(text: str) -> str:
     """Labels and file names may hold a terminal's control codes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def check_not_read(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Under any name, a link's included. `inputs` aren't listed unless an output exists."""
+    existing = [output for output in outputs if output.exists()]
+    for file in inputs if existing else ():
+        if clash := next((output for output in existing if os.path.exists(file) and output.samefile(file)), None):  # noqa: PTH110
+            raise UsageError(f"{clash} is one of this command's inputs, so it can't be an output too")
 
 
 def check_writable(*paths: Path | None) -> None:

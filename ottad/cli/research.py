@@ -4,12 +4,21 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ottad.cli.options import PATH, SMALL_MODEL, Settings, check_writable, with_settings
+from ottad.cli.options import (
+    PATH,
+    SMALL_MODEL,
+    Settings,
+    check_not_read,
+    check_writable,
+    printable_lines,
+    with_settings,
+)
 from ottad.errors import UsageError
 
 
@@ -56,18 +65,16 @@ def replay(settings: Settings, data: Path, summary: Path | None, predictions: Pa
     if len({path.resolve() for path in [data, *outputs]}) <= len(outputs):
         raise UsageError("DATA, --json, --predictions and --report should all be different files")
     from ottad.replay import inputs, report, scores
+    from ottad.replay.footage import feed_for
     from ottad.replay.run import Replay
 
-    if existing := [path.resolve() for path in outputs if path.exists()]:
-        read = inputs.data_files(data, config.replay.spans) if not data.is_dir() else ()
-        if clash := next((file for file in read if file.resolve() in existing), None):
-            raise UsageError(f"{clash} is part of DATA, so it can't be an output")
+    check_not_read(outputs, chain(filter(None, [settings.file]), inputs.replay_files(data, feed_for(config).config)))
     player = Replay.open(data, config)
     with ExitStack() as stack:
         result = player.run(
             stack.enter_context(predictions.open("w", newline="", encoding="utf-8")) if predictions else None
         )
-    click.echo(scores.table(result))
+    click.echo(printable_lines(scores.table(result)))
     if summary:
         summary.write_text(result.model_dump_json(indent=1), encoding="utf-8")
     if page:
@@ -103,7 +110,7 @@ def sweep(
     results = sweep(runs, out, **where)
     (out / "report.html").write_text(report.render(results, data.name), encoding="utf-8")
     (out / "results.jsonl").write_text("".join(r.model_dump_json() + "\n" for r in results), encoding="utf-8")
-    click.echo(scores.comparison(results))
+    click.echo(printable_lines(scores.comparison(results)))
 
 
 @click.command("methods")

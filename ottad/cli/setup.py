@@ -1,11 +1,20 @@
 """Commands that make the files a site needs."""
 
 import json
+from itertools import chain
 from pathlib import Path
 
 import click
 
-from ottad.cli.options import PATH, Settings, check_writable, with_settings, with_sources
+from ottad.cli.options import (
+    PATH,
+    Settings,
+    check_not_read,
+    check_writable,
+    printable_lines,
+    with_settings,
+    with_sources,
+)
 from ottad.errors import UsageError
 
 
@@ -18,12 +27,13 @@ from ottad.errors import UsageError
 def init(settings: Settings, out: Path, checkpoint: str | None, labels: str | None) -> None:
     """Write a commented config for your cameras and model to OUT."""
     from ottad.config.template import commented
+    from ottad.config.uris import may_hold_password
 
     config = settings.plus({"model.checkpoint": checkpoint, "model.labels": labels}).load()
     if out.exists():
         raise UsageError(f"{out} exists; remove it, or name another file")
     check_writable(out)
-    out.touch(0o640 if any("@" in s.uri or "?" in s.uri for s in config.sources) else 0o644)  # it may hold a password
+    out.touch(0o640 if any(may_hold_password(source.uri) for source in config.sources) else 0o644)
     out.write_text(commented(config), encoding="utf-8")
     click.echo(f"wrote {out}; next: ottad check --config {out}")
 
@@ -44,13 +54,16 @@ def calibrate(settings: Settings, place: Path, out: Path, source: str | None, pr
     from ottad.calibrate import calibrate, describe
     from ottad.engine import open_model
     from ottad.files import write_atomically
+    from ottad.replay import inputs
 
+    pictures = inputs.media_under(place) if place.is_dir() else [place]
+    check_not_read([out], chain(filter(None, [settings.file]), inputs.model_files(feed.config.model), pictures))
     model = open_model(feed.config)
     calibration = calibrate(model, place, feed)
     write_atomically(out, calibration.to_bytes(model), private=True)
     key = "`adapt.calibration`" if feed.setup == Setup.of(config) else "the source's or region's `calibration`"
     click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set {key} to it")
-    click.echo(describe(calibration, model))
+    click.echo(printable_lines(describe(calibration, model)))
 
 
 @click.command()

@@ -12,6 +12,10 @@ SCHEMES = ("rtsp", "rtsps", "http", "https")
 NAME = re.compile(r"[\w.-]{1,64}")
 # The password runs to the last `@`, so it may hold `@`, `/` and `#` unescaped.
 _URL = re.compile(r"(?P<scheme>\w+)://(?:(?P<user>[^:/]*)(?::(?P<password>.*))?@)?(?P<rest>.*)", re.DOTALL)
+# What reads as a host and a path, inside what was taken for the user and password.
+_HOST_IN_LOGIN = re.compile(
+    r"([^/?#]*@)?(([\w-]+(\.[\w-]+)+|localhost|\[.*\]|[\w.-]+:\d+)(:\d+)?[/?#]|[\w-]+(/.*)?\?.*=)"
+)
 
 
 def is_device(uri: str) -> bool:
@@ -43,8 +47,19 @@ def normalise(uri: str, base: Path) -> str:
     if url := _URL.fullmatch(uri):
         if url["scheme"].lower() not in SCHEMES:
             raise ValueError(f"should be a path, a camera's number, or a URL that starts with {', '.join(SCHEMES)}")
+        if url["user"] is not None and _HOST_IN_LOGIN.match(uri[url.start("user") : url.start("rest")]):
+            raise ValueError("could name two hosts; write an `@` in the path as %40, and a `/` in the password as %2F")
         return url["scheme"].lower() + uri[url.end("scheme") :]
     return uri if is_device(uri) else str(places.anchored(uri, base))
+
+
+def may_hold_password(uri: str) -> bool:
+    """Some cameras take theirs in the path, and so may a GStreamer pipeline."""
+    return uri.startswith("gstreamer:") or _URL.fullmatch(uri) is not None
+
+
+def without_login(uri: str) -> str:
+    return f"{url['scheme']}://{url['rest']}" if (url := _URL.fullmatch(uri)) else uri
 
 
 def default_name(uri: str, position: int, taken: set[str]) -> str:

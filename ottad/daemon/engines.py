@@ -1,11 +1,14 @@
 """Each feed's engine, and keeping its state across restarts."""
 
+import hashlib
+import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ottad.adapt.state import Tree
 from ottad.backends.backbone import Backbone
+from ottad.config import uris
 from ottad.config.feeds import Feed, Setup
 from ottad.engine import Engine
 from ottad.engine.store import Store, UnusableStateError, owner
@@ -44,7 +47,7 @@ class Engines:
             return
         model, source, writable = self._models[feed.setup.model], feed.source.name, True
         engine = Engine(model, feed.config, keep_trusted=True)
-        store = Store(feed.config.state.dir, owner(model, feed.config.adapt))
+        store = Store(feed.config.state.dir, owner(model, feed.config.adapt), _camera(feed))
         try:
             if (state := store.load(name)) is not None:
                 engine.restore(state)
@@ -68,3 +71,11 @@ class Engines:
                     kept.saved = state
                 except OSError as error:
                     self._report("state_not_saved", f"{kept.store.path(name)}: {error.strerror}", None)
+
+
+def _camera(feed: Feed) -> str | None:
+    """`cam0` is only a place in a list. The mark is too short to help guess a password in the address."""
+    uri = feed.source.uri
+    if not (feed.config.adapt.per_source and uris.is_live(uri) and re.fullmatch(r"cam[\d-]+", feed.source.name)):
+        return None
+    return hashlib.sha256(ascii(uris.without_login(uri)).encode()).hexdigest()[:4]

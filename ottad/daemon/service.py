@@ -186,6 +186,7 @@ class Service:
             answers = engine.answer(batch)
             if answers.rollback:
                 self.outputs.event("rollback", answers.rollback, feed.source.name)
+                self.save_soon = True  # or a power cut would bring the rejected state back
             self.outputs.predictions(batch.frames, answers, engine.model.aliases)
             published = True
             with self.inbox.lock:

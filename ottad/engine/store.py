@@ -34,8 +34,10 @@ def owner(model: Backbone, adapt: AdaptConfig) -> dict[str, str]:
 
 
 class Store:
-    def __init__(self, folder: Path, owner: dict[str, str]) -> None:
-        self._folder, self._owner = folder, owner
+    """`camera` tells cameras apart whose names don't. A state that doesn't say which it is from is taken on trust."""
+
+    def __init__(self, folder: Path, owner: dict[str, str], camera: str | None = None) -> None:
+        self._folder, self._owner, self._camera = folder, owner, camera
 
     def path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
@@ -49,6 +51,8 @@ class Store:
 
         tree = json.dumps(state, default=take_out)
         header = {"format": FORMAT, "version": VERSION, "tree": tree, "sha256": _digest(tree, leaves), **self._owner}
+        if self._camera:
+            header["camera"] = self._camera
         write_atomically(self.path(name), save(leaves, header))
 
     def load(self, name: str) -> Tree | None:
@@ -62,6 +66,8 @@ class Store:
                     raise UnusableStateError(f"it is not version {VERSION} of ottad's state format")
                 if other := [key for key, value in self._owner.items() if header.get(key) != value]:
                     raise UnusableStateError(f"it was saved with a different {other[0].replace('settings', 'config')}")
+                if self._camera and header.get("camera", self._camera) != self._camera:
+                    raise UnusableStateError("it was saved for another camera; give each source a `name`")
                 leaves = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError, RuntimeError) as error:
             raise UnusableStateError(f"it is damaged: {error}") from None

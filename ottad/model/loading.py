@@ -58,7 +58,7 @@ def _create(config: ModelConfig, source: str | None, name: str) -> Any:
     """Users' weights are loaded here, strictly: timm would quietly give a mismatched head random weights."""
     checkpoint, arguments = config.checkpoint, {}
     if source == "local-dir":
-        checkpoint = checkpoint or _weights_in(Path(name))
+        checkpoint = checkpoint or _only_weights_in(Path(name))
     if config.input_size and source is None and timm.get_pretrained_cfg(name).fixed_input_size:
         arguments["img_size"] = config.input_size
     if checkpoint is None:
@@ -88,10 +88,15 @@ def _built(name: str, arguments: dict[str, Any], *, pretrained: bool) -> Any:
     return net
 
 
-def _weights_in(folder: Path) -> Path:
+def weights_in(folder: Path) -> list[Path]:
+    """The files that could be a timm folder's weights."""
     files = sorted(folder.glob("*"))
     found = next((match for suffix in _SUFFIXES if (match := [f for f in files if f.suffix == suffix])), [])
-    found = [file for file in found if file.stem in ("model", "pytorch_model")] or found
+    return [file for file in found if file.stem in ("model", "pytorch_model")] or found
+
+
+def _only_weights_in(folder: Path) -> Path:
+    found = weights_in(folder)
     if len(found) != 1 or not (folder / "config.json").is_file():
         raise UsageError(f"`model.name`: {folder} should hold a config.json and one weights file, as timm saves them")
     return found[0]

@@ -1,4 +1,4 @@
-"""The files that a replay reads."""
+"""The files that a replay or a calibration reads."""
 
 import hashlib
 import os
@@ -6,9 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ottad.config.schema import ModelConfig
+from ottad.config.schema import Config, ModelConfig
+from ottad.model.loading import weights_in
 from ottad.replay.manifest import file_beside, read_rows
 from ottad.replay.spans import is_video, spans_file
+from ottad.stream import images
+
+_RESULT_SUFFIXES = (".json", ".csv", ".html")
 
 
 def data_files(data: Path, spans: Path | None, leaving_out: Path | None = None) -> Iterator[Path]:
@@ -24,7 +28,21 @@ def data_files(data: Path, spans: Path | None, leaving_out: Path | None = None) 
 def model_files(model: ModelConfig) -> Iterator[Path]:
     yield from filter(None, (model.checkpoint, model.labels))
     if model.name.startswith("local-dir:"):
-        yield from sorted(Path(model.name.removeprefix("local-dir:")).glob("*.*"))
+        folder = Path(model.name.removeprefix("local-dir:"))
+        yield from (folder / "config.json", *weights_in(folder))
+
+
+def media_under(folder: Path) -> Iterator[Path]:
+    return (file for file in _under(folder, None) if file.suffix.lower() in images.SUFFIXES | images.VIDEO_SUFFIXES)
+
+
+def replay_files(data: Path, config: Config) -> Iterator[Path]:
+    """Earlier results that were left among the data aren't part of it."""
+    yield from model_files(config.model)
+    yield from filter(None, [config.adapt.calibration])
+    for file in data_files(data, config.replay.spans):
+        if not data.is_dir() or file.suffix.lower() not in _RESULT_SUFFIXES:
+            yield file
 
 
 def stamp(files: Iterable[Path]) -> str:

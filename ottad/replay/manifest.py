@@ -41,6 +41,9 @@ def read_rows(path: Path, needed: tuple[str, ...] = ("path", "label")) -> Iterat
         if line <= header_line or [cell.lower() for cell in cells] == header:
             continue
         where, empty = f"{path}, row {line}", False
+        if any(delimiter in cell and "\n" in cell for cell in cells):
+            first = line - sum(cell.count("\n") for cell in cells)
+            raise UsageError(f'{path}, row {first}: a `"` is opened and not closed, and swallows the rows after it')
         if any(cells[len(header) :]):
             raise UsageError(f"{where}: more cells than the header has; quote any that holds `{delimiter}`")
         yield Row(where, **{name: cells[at] for name, at in columns.items() if at < len(cells)})

@@ -1,5 +1,7 @@
 """Frames that show nothing, which must be neither learned from nor enhanced."""
 
+import zlib
+
 import cv2
 import numpy as np
 
@@ -12,15 +14,15 @@ _STILL_FRAMES = 2  # encoders repeat a frame once to fill a frame rate
 
 
 class HealthCheck:
-    """One for each source: it remembers the previous frame."""
+    """One for each view: it remembers the previous frame."""
 
     def __init__(self) -> None:
-        self._previous: Pixels | None = None
+        self._previous: int | None = None
         self._repeats = 0
 
     def __call__(self, pixels: Pixels) -> FrameHealth:
-        same = self._previous is not None and np.array_equal(pixels, self._previous)
-        self._previous, self._repeats = pixels, self._repeats + 1 if same else 0
+        checksum = zlib.crc32(pixels.data)  # not the pixels themselves, whose owner may refill them
+        self._previous, self._repeats = checksum, self._repeats + 1 if checksum == self._previous else 0
         grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float32)
         fine = cv2.resize(grey, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)
         coarse = cv2.resize(fine, None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)

@@ -148,3 +148,11 @@ def test_every_limit_holds_and_every_frame_is_accounted_for(rates, **budget):
         for region in world.regions:
             indexes = [frame.index for frame in served if frame.region == region]
             assert indexes == sorted(set(indexes))
+
+
+def test_a_repeat_of_a_dropped_frame_is_answered_afresh():
+    world = World([1], max_batch=2, max_wait_ms=0)
+    for served in (["ok", "frozen"], ["frozen", "frozen"]):
+        for health in [served[0], "frozen", "frozen", "frozen"]:
+            world.scheduler.offer("0", [Frame(None, health=health)])
+        assert [frame.health for frame in world.scheduler.take().frames] == served

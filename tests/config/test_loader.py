@@ -232,3 +232,24 @@ def test_the_schema_accepts_a_config_and_refuses_an_unknown_key():
     jsonschema.validate({"sources": ["a.mp4", {"uri": 0}], "http": {"listen": False}}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"budget": {"max_bach": 1}}, schema)
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "http://u:secret@127.0.0.1:8001/snap?by=a@127.0.0.1:8002/",
+        "http://u:secret@cam/snap?by=a@elsewhere/",
+        "rtsp://u@cam.example:554/a@b",
+        "http://cam:8001/a@b",
+    ],
+)
+def test_a_uri_that_could_name_two_hosts_is_refused(uri):
+    with pytest.raises(UsageError, match="two hosts"):
+        load_config(None, {"sources": [uri]})
+    assert load_config(None, {"sources": ["%40".join(uri.rsplit("@", 1))]}).sources
+
+
+@pytest.mark.parametrize("uri", ["rtsp://h/user=u_password=p", "gstreamer:rtspsrc user-pw=p ! appsink"])
+def test_init_keeps_a_password_in_any_place_from_other_accounts(tmp_path, uri):
+    cli("init", tmp_path / "o.yaml", "--source", uri)
+    assert (tmp_path / "o.yaml").stat().st_mode & 0o007 == 0

@@ -141,3 +141,12 @@ def test_state_is_whole_after_100_kills_while_saving(tmp_path):
         state = Store(tmp_path, {}).load("cam")
         assert (state["weights"] == state["step"]).all()
     assert caught_writing > 0
+
+
+def test_unnamed_cameras_that_swap_places_do_not_swap_states(tmp_path):
+    door, yard = "rtsp://u:old@nvr.example/1", "rtsp://u:old@nvr.example/2"
+    engines, engine, _ = engines_in(tmp_path, sources=[door, yard])
+    play(engine, pictures(160))
+    engines.save()
+    assert engines_in(tmp_path, sources=[door.replace("old", "new"), yard])[1].adapter.student.distance() > 0
+    assert engines_in(tmp_path, sources=[yard, door])[1].adapter.student.distance() == 0

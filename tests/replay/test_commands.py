@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,29 @@ def test_outputs_are_checked_before_the_run(data, toy, tmp_path):
     assert data.read_text().startswith("path,label")
 
 
+def test_no_output_overwrites_an_input(data, toy, tmp_path):
+    (labels := tmp_path / "labels.txt").write_text("a\nb\nc\n")
+    (config := tmp_path / "c.yaml").write_text(f"model: {{name: '{toy}', labels: {labels}}}")
+    (link := tmp_path / "link").symlink_to(labels)
+    for file in (
+        labels,
+        link,
+        config,
+        data.parent / "7.png",
+        Path(toy.removeprefix("local-dir:"), "model.safetensors"),
+    ):
+        before = file.read_bytes()
+        for command in (["replay", data, "--json"], ["calibrate", data.parent, "--out"]):
+            with pytest.raises(UsageError, match="can't be an output"):
+                cli(*command, file, "--config", config)
+        assert file.read_bytes() == before
+
+
+def test_a_label_cannot_drive_the_terminal(data, toy, tmp_path):
+    (labels := tmp_path / "labels.json").write_text(json.dumps(["\x1b]0;a\x07", "b", "c"]))
+    assert "\\x1b]0;a" in cli("replay", data, "--model", toy, "--limit", 3, f"--set=model.labels={labels}")
+
+
 def test_known_frozen_answers_are_not_computed_again(data):
     model, config = (
         toy_model(classes=3),
@@ -123,21 +147,8 @@ def test_a_sweep_on_a_dask_cluster(data, toy, tmp_path):
     from distributed import LocalCluster
 
     with LocalCluster(n_workers=1, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
-        cli(
-            "sweep",
-            data,
-            "--model",
-            toy,
-            "--out",
-            tmp_path,
-            "--methods",
-            "roid",
-            "--batch-size=16",
-            "--seeds",
-            "0,1",
-            "--cluster",
-            cluster.scheduler_address,
-        )
+        flags = ["--methods=roid", "--batch-size=16", "--seeds=0,1", "--cluster", cluster.scheduler_address]
+        cli("sweep", data, "--model", toy, "--out", tmp_path, *flags)
     results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
     assert [result["name"] for result in results] == ["roid seed=0", "roid seed=1"]
     assert results[1]["accuracy"] == replay(data, toy, tmp_path, "--method", "roid", "--seed", 1)[0]["accuracy"]

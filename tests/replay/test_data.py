@@ -71,6 +71,7 @@ def test_a_manifest_as_people_save_it(folder, text):
     ("text", "said"),
     [
         (CLEAN.replace("1.png", "9.png"), r"m.csv, row 3: there is no image `img/9.png`"),
+        (CLEAN.replace("open,fog", 'open,"fog'), 'row 2: a `"` is opened'),
         (CLEAN.replace("open", "opne"), r"row 2: the model has no class `opne`; did you mean `open`"),
         (CLEAN.replace(",2,", ",3,"), "row 3: label 3 doesn't fit a model with 3 classes"),
         (CLEAN.replace("open", "open,wide"), "row 2: more cells"),
