@@ -33,6 +33,8 @@ def rows_of(manifest: Path) -> list[dict[str, str]]:
 
 def camera_showing(files: list[Path], fps: float) -> MjpegCamera:
     """Frame N of its stream is file N, and then it starts again."""
+    if other := next((file for file in files if file.suffix.lower() not in (".jpg", ".jpeg")), None):
+        raise click.UsageError(f"{other} is not a JPEG file")
     camera = MjpegCamera(fps)
     camera.jpegs = [file.read_bytes() for file in files[-1:] + files[:-1]]
     return camera

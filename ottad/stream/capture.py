@@ -19,7 +19,7 @@ import numpy as np
 
 from ottad.config import uris
 from ottad.stream.geometry import Cutter
-from ottad.stream.images import BadMediaError, check_size
+from ottad.stream.images import BadMediaError, check_size, decode
 from ottad.stream.splitter import Shot, Splitter
 from ottad.types import InputSpec
 
@@ -71,20 +71,29 @@ class Capture:
     def play(self, video: cv2.VideoCapture) -> Iterator[float]:
         """Send frames until there are no more, yielding each one's time in seconds."""
         due, fps = -1e18, _frame_rate(video)
+        # FFmpeg's colour conversion is up to a grey level darker than a JPEG file's, which matters at night.
+        undecoded = _is_motion_jpeg(video) and self.uri.startswith("http") and video.set(cv2.CAP_PROP_FORMAT, -1)
         while video.grab():
             at, arrived = time.time(), time.monotonic()
             now = arrived if self.live else video.get(cv2.CAP_PROP_POS_MSEC) / 1000 or self.index / fps
             if now >= due - 1e-4:
                 due = (due if now - due < self.gap_s else now) + self.gap_s
-                decoded, bgr = video.retrieve()
-                if not decoded:
+                retrieved, data = video.retrieve()
+                if not retrieved:
                     raise BadMediaError(f"frame {self.index} can't be decoded")
-                shot = self.split(np.asarray(bgr), bgr=True)
-                self.send_shot(shot, now, index=self.index, captured_at=at, arrived=arrived)
+                if shot := self.cut_jpeg(data.tobytes()) if undecoded else self.split(np.asarray(data), bgr=True):
+                    self.send_shot(shot, now, index=self.index, captured_at=at, arrived=arrived)
             elif self.live:
                 self.send({})
             self.index += 1
             yield now
+
+    def cut_jpeg(self, data: bytes) -> Shot | None:
+        """A damaged picture is passed over. If nothing else comes, the parent takes the camera for lost."""
+        try:
+            return self.split(decode(data))
+        except BadMediaError:
+            return None
 
     def play_file(self) -> None:
         video = self.open()
@@ -111,6 +120,10 @@ class Capture:
             time.sleep(backoff_s)
             self.send({})
             backoff_s = min(2 * backoff_s, LONGEST_BACKOFF_S)
+
+
+def _is_motion_jpeg(video: cv2.VideoCapture) -> bool:
+    return int(video.get(cv2.CAP_PROP_FOURCC)).to_bytes(8, "little", signed=True).upper().startswith(b"MJP")
 
 
 def _frame_rate(video: cv2.VideoCapture) -> float:

@@ -2,6 +2,7 @@ import io
 import os
 import subprocess
 from contextlib import closing
+from itertools import islice
 
 import cv2
 import numpy as np
@@ -19,6 +20,7 @@ from ottad.stream.images import BadMediaError
 from ottad.stream.video import VideoProcess
 from ottad.types import InputSpec
 from tests.support import write_clip
+from tools.rig.camera import MjpegCamera
 from tools.rig.pictures import pictures
 
 SPEC = InputSpec(32, 32)
@@ -162,3 +164,13 @@ def test_a_variable_rate_and_a_longer_sound_track_are_not_cuts(tmp_path, ffmpeg)
     inputs = ["-f", "lavfi", "-i", "testsrc2=s=160x120:d=2", "-f", "lavfi", "-i", "sine=d=4"]
     ffmpeg(*inputs, "-vf", "select=lt(mod(n\\,10)\\,4)", "-vsync", "vfr", tmp_path / "a.mkv")
     assert len(frames_of(tmp_path / "a.mkv")) == 20
+
+
+def test_a_camera_of_jpegs_gives_the_pixels_of_the_same_files_and_passes_over_a_damaged_one():
+    with MjpegCamera(fps=50, frames=[frame // 10 for frame in pictures(8)]) as camera:
+        camera.jpegs[3] = camera.jpegs[3][:200]
+        with closing(VideoProcess(camera.url, {"": Cutter(SPEC)})) as video:
+            frames = [shot.frames[0] for shot in islice(video, 14)]
+    assert [frame.index for frame in frames] == [index for index in range(16) if index % 8 != 2]
+    for frame in frames:
+        assert np.array_equal(frame.pixels, images.decode(camera.jpegs[(frame.index + 1) % 8]))
