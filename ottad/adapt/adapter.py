@@ -128,6 +128,10 @@ class Adapter(Stateful):
         """The most that the method's banks and queues will grow to."""
         return 0
 
+    def scratch_bytes(self) -> int:
+        """The most that it keeps between batches outside its state, and so outside each snapshot."""
+        return 0
+
     def activity(self) -> tuple[str, str]:
         """What it is doing, and why, for status."""
         return ("idle", "this method doesn't learn") if not self.updates else ("learning", "it updates whenever it may")

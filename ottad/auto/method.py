@@ -53,7 +53,7 @@ class Auto(Correcting):
             return super().cost(n)
         return Cost(n, forward=max(n, PIECE), backward=max(n, PIECE))
 
-    def reserved_bytes(self) -> int:
+    def scratch_bytes(self) -> int:
         if self.coach is None:
             return 0
         frames = 4 * 2 * SAMPLE_FRAMES + (2 * gathering.MOST_FRAMES if self.coach.gathering else 0)

@@ -46,7 +46,7 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
         adapter.descent.gradients(run(1, True, low_precision).sum())
     trained = sum(parameter.nbytes for parameter in adapter.student.parameters)
     state = sum(tensor.nbytes for tensor in tensors(adapter.state_dict()))
-    moments, gradients = 2 * trained, 2 * trained
+    moments, gradients, scratch = 2 * trained, 2 * trained, adapter.scratch_bytes()
     return Needs(
         flops=adapter.flops,
         guard_flops=0 if config.adapt.method == "source" else model.forward_flops,
@@ -55,7 +55,7 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
         pass_bytes=pass_bytes,
         graph_bytes=graph_bytes,
         frames_in_graph=frames_in_graph,
-        state_bytes=(state + adapter.reserved_bytes() + moments) * (1 + _SNAPSHOTS) + gradients,
+        state_bytes=(state + adapter.reserved_bytes() + moments) * (1 + _SNAPSHOTS) + gradients + scratch,
         keeps_ratio=adapter.keeps_ratio,
         gains_from_large_batches=model.device.type == "cuda" or not adapter.reuses,  # published methods learn by batch
     )
