@@ -14,8 +14,7 @@ from ottad.auto import look, symptoms
 from ottad.auto.bank import LEAST_PER_CLASS, Bank
 from ottad.auto.calibration import FLOOR_QUANTILE, Calibration
 from ottad.auto.conditions import Novelty
-from ottad.auto.corrections import names_conditions
-from ottad.auto.rehearsal import Rehearsal, finish
+from ottad.auto.rehearsal import Rehearsal, finish, obstacle
 from ottad.auto.site import variety
 from ottad.backends.backbone import Backbone
 from ottad.config.feeds import Feed
@@ -23,6 +22,7 @@ from ottad.errors import UsageError
 from ottad.model.network import Weights
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
+from ottad.stream.opening import Opening
 from ottad.stream.splitter import Shot, Splitter, cutters_of
 from ottad.stream.video import VideoProcess
 from ottad.types import FEW_CLASSES, Pixels
@@ -46,7 +46,7 @@ def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibra
         columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), look.measure(x), *seen))
     new, measured, looks, logits, features, stage_features = map(torch.cat, zip(*columns, strict=True))
     bank = None
-    if model.classes <= FEW_CLASSES and not names_conditions(model):
+    if not obstacle(model):
         pixels = [torch.tensor(frame).permute(2, 0, 1) for frame in frames]
         bank = Bank.choose(pixels, logits.cpu(), features.cpu(), looks, KEPT_FRAMES)
     rehearsed = _rehearse(model, bank) if bank else None
@@ -76,7 +76,9 @@ def describe(calibration: Calibration, model: Backbone) -> str:
         return said
     if calibration.broad:
         return "It holds statistics alone, and no pictures."
-    if model.classes <= FEW_CLASSES and not names_conditions(model):
+    if model.classes <= FEW_CLASSES and (why := obstacle(model)):
+        return f"The model can't be rehearsed, because {why}. `auto` takes from the file only what is normal here."
+    if model.classes <= FEW_CLASSES:
         return (
             f"No rehearsal passed its exam: that takes at least {LEAST_PER_CLASS} clear frames each of two classes. "
             "`auto` takes from it only what is normal here, and won't train on it."
@@ -100,10 +102,11 @@ def _sample(place: Path, cutters: dict[str, Cutter]) -> list[Pixels]:
     files = images.files_under(place, images.SUFFIXES | images.VIDEO_SUFFIXES) if place.is_dir() else [place]
     if len(files) > MOST_FRAMES:
         files = [files[i] for i in np.linspace(0, len(files) - 1, MOST_FRAMES, dtype=int)]
-    split, counts = Splitter(cutters), Counter[int]()
+    split, album, counts = Splitter(cutters), images.Album(files), Counter[int]()
     kept: list[tuple[int, Pixels]] = []
     stride = 1
-    for shot in (shot for file in tqdm(files, "reading", unit="file", disable=None) for shot in _read(file, split)):
+    counted = tqdm(files, "reading", unit="file", disable=None)
+    for shot in (shot for file in counted for shot in _read(file, album, split)):
         for view, frame in enumerate(shot.frames):
             if frame.health != "ok":
                 continue
@@ -119,12 +122,12 @@ def _sample(place: Path, cutters: dict[str, Cutter]) -> list[Pixels]:
     return [pixels for _, pixels in kept]
 
 
-def _read(file: Path, split: Splitter) -> Iterator[Shot]:
+def _read(file: Path, album: images.Album, split: Splitter) -> Iterator[Shot]:
     try:
         if file.suffix.lower() in images.SUFFIXES:
-            yield split(images.read_image(file))
+            yield split(album.read(file))
         else:
-            with closing(VideoProcess(str(file), split.cutters, max_fps=_VIDEO_FPS)) as video:
+            with closing(VideoProcess(Opening(str(file)), split.cutters, max_fps=_VIDEO_FPS)) as video:
                 yield from (item for item in video if isinstance(item, Shot))
     except images.BadMediaError as error:
         log.warning("skipping the rest of %s: %s", file, error)

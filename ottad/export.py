@@ -52,10 +52,10 @@ def export(engine: Engine, folder: Path) -> None:
     about = {key: value for key, value in model.net.pretrained_cfg.items() if key not in _ORIGINS}
     config = {
         "architecture": about.pop("architecture"),
-        "num_classes": model.classes,
+        "num_classes": model.net.num_classes,
         "label_names": [names[0] for names in model.aliases],
         "model_args": getattr(model.net, "model_args", {}),
-        "pretrained_cfg": about | {"num_classes": model.classes},
+        "pretrained_cfg": about | {"num_classes": model.net.num_classes},
     }
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}

@@ -23,3 +23,8 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def as_text(name: object) -> str:
+    """A file's name need not be valid text, and JSON must be."""
+    return str(name).encode(errors="backslashreplace").decode()

@@ -1,6 +1,6 @@
 """Records that pass between the packages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -14,7 +14,15 @@ Pixels = NDArray[np.uint8]
 FEW_CLASSES = 32
 """A model with no more is taken to be fitted to its site."""
 
-FrameHealth = Literal["ok", "black", "frozen", "noise", "invalid"]
+FrameHealth = Literal["ok", "black", "frozen", "hung", "noise", "invalid"]
+"""`hung` is `frozen` for too long to be a still scene. Messages call both `frozen`."""
+BLIND = {
+    "black": "the frames show nothing",
+    "noise": "the frames show only noise",
+    "hung": "the camera repeats one picture",
+    "invalid": "the model's output is not a number",
+}
+"""Why no answer can be relied on, by a frame's health."""
 Light = Literal["good", "dark", "flat or noisy"]
 
 
@@ -44,3 +52,10 @@ class InputSpec:
     crop_pct: float = 1.0
     crop_mode: str = "center"
     interpolation: str = "bicubic"
+    crops_regions: bool = False  # only if the user asks for that
+
+    def for_region(self) -> "InputSpec":
+        """All of a region that someone drew is seen."""
+        if self.crops_regions:
+            return self
+        return replace(self, crop_pct=1.0, crop_mode="border" if self.crop_mode == "border" else "squash")

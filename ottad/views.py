@@ -3,6 +3,8 @@
 Box = tuple[float, float, float, float]
 """Left, top, width and height, as fractions of a picture."""
 
+ALL_OF_IT: Box = (0, 0, 1, 1)
+
 WHOLE = ""
 """In place of a region's name, for a source that has none."""
 

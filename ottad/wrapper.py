@@ -15,7 +15,7 @@ from ottad.backends.backbone import Backbone
 from ottad.config.loader import load_config
 from ottad.engine import Engine
 from ottad.errors import UsageError
-from ottad.model import runtime
+from ottad.model.loading import has_timms_head
 from ottad.stream.geometry import Cutter
 from ottad.stream.splitter import Splitter
 from ottad.types import Frame, FrameHealth, Pixels
@@ -43,9 +43,10 @@ class Adaptive:
             "adapt.calibration": calibration and str(calibration),
         }
         config = load_config(None, {**given, **(settings or {})})
-        runtime.tune_allocator(tight_memory=False)
         with torch.inference_mode(False):
-            self.engine = Engine(Backbone(copy.deepcopy(model), config.model), config)
+            net: Any = copy.deepcopy(model)
+            net.has_timms_head = has_timms_head(net)
+            self.engine = Engine(Backbone(net, config.model), config)
         self.health: list[str] = []
         self.reliable: list[bool] = []
         self._split = Splitter({WHOLE: Cutter(self.engine.model.input)})
@@ -60,7 +61,7 @@ class Adaptive:
         """Logits for a batch as timm's transform makes it, or for a list of RGB images of any size."""
         model = self.engine.model
         if not len(batch):
-            return torch.empty(0, model.classes, device=model.device)
+            return torch.empty(0, model.net.num_classes, device=model.device)
         if isinstance(batch, Tensor):
             images, health = self._from_tensor(batch)
         else:
@@ -70,7 +71,8 @@ class Adaptive:
         self.engine.update()
         self.health = [note.health for note in answers.notes]
         self.reliable = [note.doubt is None for note in answers.notes]
-        return answers.logits.to(model.device, copy=True)
+        logits = answers.logits.diff() if model.one_logit else answers.logits
+        return logits.to(model.device, copy=True)
 
     def _frame(self, picture: Pixels) -> Frame:
         return self._split(picture).frames[0]

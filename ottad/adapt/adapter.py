@@ -16,6 +16,7 @@ from ottad.backends.backbone import Backbone
 from ottad.budget.allowance import Allowance
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
+from ottad.errors import UsageError
 from ottad.model import norms
 from ottad.watchdog.detectors import Probe
 
@@ -26,6 +27,7 @@ class Output:
     images: Tensor | None = None  # what the network saw, if the method changed the input
     corrections: Sequence[str | None] = ()  # and the name of each frame's change
     frozen: bool = False  # the source network's own answers, so the watchdog has nothing to check
+    learned: bool = True  # false if the source weights answered, and only the input or the scores were changed
     versions: Sequence[int] = ()  # if its frames were answered by different weights
     proved: Sequence[bool | None] = ()  # whether those passed on held-back frames, which the watchdog then checks
 
@@ -56,6 +58,7 @@ class Adapter(Stateful):
     paper = ""
     keeps_ratio: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
     reuses: ClassVar[bool] = False  # whether `budget.reuse` applies: a published method sees every frame
+    needs_softmax: ClassVar[bool] = True
     refines: tuple[str, ...] = ()  # names of what it does to the network's output
     trains: norms.Trainable = "norm"
     optimizer = "sgd"
@@ -63,7 +66,8 @@ class Adapter(Stateful):
     lr_batch: int | None = 64  # the batch that `lr` suits; None: never rescaled
     weight_decay = 0.0
     statistics = norms.BATCH
-    shared: tuple[str, ...] = ("model", "config", "allowance", "trains", "shared")
+    shared: tuple[str, ...] = ("model", "config", "allowance", "trains", "shared", "paused")
+    paused = False  # by `ottad freeze`. Unlike a batch that there is no time to learn from, it rules out a reset too.
 
     def __init__(self, model: Backbone, config: AdaptConfig, allowance: Allowance | None = None) -> None:
         self.model, self.config, self.allowance = model, config, allowance or Allowance(model)
@@ -73,9 +77,19 @@ class Adapter(Stateful):
             self.trains = config.trainable
         self.random = torch.Generator().manual_seed(config.seed)
         self.student = Student(model, norms.trainable_names(model.net, self.trains))
+        self._check_suits(model)
         self.descent = self.new_descent(self.student.parameters)
         self.updates = 0
         self.setup()
+
+    def _check_suits(self, model: Backbone) -> None:
+        method = f"`adapt.method`: `{self.config.method}`"
+        if model.multi_label and self.needs_softmax:
+            raise UsageError(
+                f"{method} needs a softmax, and `model.scores` is `sigmoid`; use `auto`, `norm` or `source`"
+            )
+        if self.trains != "none" and not (self.student.trained or self.keeps_ratio):
+            raise UsageError(f"{method} trains norm layers, and {model.name} has none; set `adapt.trainable: all`")
 
     @classmethod
     @cache

@@ -30,6 +30,8 @@ class Fisher(Stateful):
 class Kalman(Stateful):
     """CMF's filter: a hidden estimate of the weights that decays to the source and observes the student."""
 
+    shared = ("noise",)
+
     def __init__(self, student: Student, noise: float | None = None) -> None:
         self.hidden = [value.detach().clone() for value in student.source]
         self.variance = 0.0

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ottad.adapt.losses import entropy
-from ottad.adapt.state import Stateful
+from ottad.adapt.state import Stateful, Tree
 
 
 class Fifo(Stateful):
     """The newest `size` rows of a few aligned tensors, in a ring."""
+
+    shared = ("size",)
 
     def __init__(self, size: int) -> None:
         self.size, self.written = size, 0
@@ -42,6 +44,15 @@ class Fifo(Stateful):
     def clear(self) -> None:
         self.written = 0
 
+    def load_state_dict(self, saved: Tree, device: torch.device) -> None:
+        """Its size is a setting, which may have changed since."""
+        super().load_state_dict(saved, device)
+        if self.rings and len(self.rings[0]) != self.size:
+            size, self.size = self.size, len(self.rings[0])
+            newest = self.newest(size)
+            self.size, self.written, self.rings = size, 0, []
+            self.push(*newest)
+
 
 def nearest(features: Tensor, bank: Tensor, count: int) -> Tensor:
     """(B, count) rows of `bank`, which holds unit vectors, by cosine."""
@@ -50,6 +61,8 @@ def nearest(features: Tensor, bank: Tensor, count: int) -> Tensor:
 
 class BalancedMemory(Stateful):
     """RoTTA's CSTU: a class-balanced store that prefers fresh and certain frames."""
+
+    shared = ("size", "classes")
 
     def __init__(self, size: int, classes: int) -> None:
         self.size, self.classes = size, classes
@@ -88,6 +101,8 @@ class BalancedMemory(Stateful):
 
 class Supports(Stateful):
     """T3A's most certain features of each class, starting from the classifier's own rows."""
+
+    shared = ("classes", "per_class")
 
     def __init__(self, weight: Tensor, bias: Tensor, per_class: int) -> None:
         self.classes, self.per_class = len(weight), per_class

@@ -12,6 +12,8 @@ from ottad.adapt.state import Stateful
 class RunningMean(Stateful):
     """Starts at `value`, or else at the first thing it is given."""
 
+    shared = ("rate",)
+
     def __init__(self, rate: float = 0.1, value: Tensor | None = None) -> None:
         self.rate, self.value = rate, value
 

@@ -91,6 +91,9 @@ def _assemble(flat: dict[str, Tensor], model: Backbone) -> Calibration:
     for path, value in flat.items():
         group, _, name = path.rpartition("/")
         groups.setdefault(group, {})[name] = value if group in ("normal", "bank") else value.to(model.device)
+    for name in ("logit_mean", "logit_floor"):
+        if model.one_logit and len(groups[""][name]) == 1:  # version 1 gives such a head one class
+            groups[""][name] = model.by_class(groups[""][name])
     bank = groups["bank"]
     return Calibration(
         **groups[""],

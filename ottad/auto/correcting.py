@@ -32,7 +32,7 @@ _SAVED_PASSES = 40  # kept back from learning, to diagnose the next change at on
 class Correcting(Adapter):
     """The parts of `auto` that need no rehearsal: filters, alignment and debiasing."""
 
-    keeps_ratio = True
+    keeps_ratio, needs_softmax = True, False
     optimizer, lr, lr_batch = "quick-adam", 6e-3, None
     statistics = norms.STORED
     correct: Switch = True
@@ -42,7 +42,7 @@ class Correcting(Adapter):
 
     def setup(self) -> None:
         given = self.given_calibration()
-        self.calibration = given if given and given.broad else None
+        self.calibration = given if given and given.broad and not self.model.multi_label else None
         # Any calibration, however narrow, may excuse a symptom that is normal at this site. None may add one.
         self.normal = given.symptoms.clamp(min=0) if given else 0
         self.novelty, self.conditions, self.trial = Novelty(), Conditions(), Trial(self.model)
@@ -58,10 +58,11 @@ class Correcting(Adapter):
         """Called once the frozen model's own answers to unfiltered frames have been published."""
 
     def restart(self) -> None:
-        super().restart()
         self.site, self.alignment = Site(self.model.classes, self.model.device), Alignment()
-        self.phase = phase.after(self.phase, "restart")
-        self.steps, self.frozen_scores = 0, Fifo(_EASING_PROBES)
+        if not self.paused:
+            super().restart()
+            self.phase = phase.after(self.phase, "restart")
+            self.steps, self.frozen_scores = 0, Fifo(_EASING_PROBES)
 
     def load_state_dict(self, saved: Tree, device: torch.device) -> None:
         """A state from release 0.1.0 has no phase."""
@@ -81,7 +82,8 @@ class Correcting(Adapter):
         studied = self.update_rows(new) if learn else torch.zeros_like(new)
         seen, update_batch = self.passes(x, studied)
         logits = self.debiased(seen, new)
-        yield Output(logits, x, corrections, frozen=not self.adapted and logits is seen.logits)
+        frozen = not (self.adapted or any(corrections)) and logits is seen.logits
+        yield Output(logits, x, corrections, frozen=frozen, learned=self.adapted)
         if not (self.adapted or self.trial.chosen):
             self.saw_frozen(x, seen)
         if update_batch and self.learning and self.affordable(keep=0) >= len(update_batch.logits):
@@ -103,7 +105,8 @@ class Correcting(Adapter):
 
     @property
     def learning(self) -> bool:
-        return self.align and self.site.unsure and self.site.mix == "varied"
+        aligns = self.align and self.calibration is not None and self.calibration.tap_mean.numel() > 0
+        return aligns and bool(self.student.trained) and self.site.unsure and self.site.mix == "varied"
 
     def update_rows(self, new: Tensor) -> Tensor:
         """Which frames to learn from: as many new scenes as can be paid for, if that is enough to be worth it."""
@@ -116,7 +119,7 @@ class Correcting(Adapter):
     def affordable(self, keep: float, after: int = 0) -> float:
         """How many frames' backward passes can be paid for, `after` some forward ones."""
         backward = self.model.backward_flops(list(self.student.trained)) / self.model.forward_flops
-        return (self.allowance.passes(keep) - after) / backward
+        return (self.allowance.passes(keep, afterwards=True) - after) / backward
 
     def passes(self, x: Tensor, studied: Tensor) -> tuple[Pass, Pass | None]:
         """One pass over each frame, with a graph for the `studied` ones alone."""
@@ -153,7 +156,7 @@ class Correcting(Adapter):
             return logits
         self.alignment.observe(seen.stage_features[new])
         self.site.observe(logits[new], self.calibration)
-        if self.adapted and self.site.mix != "varied":
+        if self.adapted and self.site.mix != "varied" and not self.paused:
             self.restart()
         return debias(logits, self.calibration) if (debias := self.debiasing()) else logits
 

@@ -8,13 +8,12 @@ from ottad.adapt.weights import WeightSet
 from ottad.auto import gathering, look
 from ottad.auto.coach import PIECE, SAMPLE_FRAMES, Coach
 from ottad.auto.correcting import Correcting
-from ottad.auto.corrections import names_conditions
+from ottad.auto.rehearsal import obstacle
 from ottad.auto.repertoire import Repertoire
 from ottad.auto.second_opinion import SecondOpinion
 from ottad.auto.serving import Serving
 from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
-from ottad.types import FEW_CLASSES
 from ottad.watchdog.detectors import Probe
 
 _PASSES_PER_FRAME = 2  # the most that rehearsal takes between two batches, so that the next one isn't kept waiting
@@ -36,7 +35,7 @@ class Auto(Correcting):
         self.repertoire, self.checked = Repertoire(), 0
         self.second_opinion = SecondOpinion(self.model)
         self.coach: Coach | None = None
-        if not self.rehearse or self.model.classes > FEW_CLASSES or names_conditions(self.model):
+        if not self.rehearse or obstacle(self.model):
             return
         given = self.given_calibration()
         bank = given.bank if given and given.rehearsed else None

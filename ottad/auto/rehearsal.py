@@ -15,10 +15,12 @@ from torch.nn import functional
 from ottad.adapt.optim import Descent
 from ottad.auto import restyle
 from ottad.auto.bank import Bank
+from ottad.auto.corrections import names_conditions
 from ottad.backends.backbone import Backbone
 from ottad.backends.eager import Pass
 from ottad.model import norms
 from ottad.model.network import Weights
+from ottad.types import FEW_CLASSES
 
 type Work[Result] = Generator[float, None, Result]
 
@@ -29,6 +31,17 @@ _FEATURE_WEIGHT, _FIXED_VIEW_FEATURE_WEIGHT = 0.3, 2.0
 _FIXED_VIEW_MOVEMENT = 0.15  # more would push things at the edge out of view
 _LEAST_PLAIN_MEAN, _LEAST_PLAIN_CLASS = 0.92, 0.5
 _LEAST_LEAD, _MOST_CLASS_LOSS = 0.01, 0.25
+
+
+def obstacle(model: Backbone) -> str | None:
+    """Why this model can't be rehearsed, if it can't."""
+    if model.classes > FEW_CLASSES:
+        return f"it has over {FEW_CLASSES} classes"
+    if model.multi_label:
+        return "its head is multi-label"
+    if names_conditions(model):
+        return "its labels name conditions"
+    return None if norms.trainable_names(model.net, "norm") else "it has no norm layers"
 
 
 @dataclass

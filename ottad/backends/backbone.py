@@ -7,11 +7,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ottad.backends.eager import Eager, Pass
 from ottad.backends.flops import count_flops
 from ottad.backends.graphs import Graphs
 from ottad.config.schema import ModelConfig
+from ottad.errors import UsageError
 from ottad.model import norms, runtime
 from ottad.model.loading import load_network
 from ottad.model.network import Network, Weights
@@ -30,7 +32,8 @@ class Backbone(Network):
         self._always_half = config.precision == "mixed" or self.device.type == "cuda"
         self.loss_scale = _FLOAT16_LOSS_SCALE if self._half == torch.float16 else 1.0
         self._backward_flops: dict[frozenset[str], int] = {}
-        self._idle = [self._new_backend()]
+        self._idle: list[Eager] = []
+        self._check_runs()
 
     @classmethod
     def load(cls, config: ModelConfig) -> Self:
@@ -69,6 +72,29 @@ class Backbone(Network):
             torch.autograd.graph.register_multi_grad_hook(reached, lambda _: self.spend(cost), mode="any")
         return result
 
+    @cached_property
+    def has_plain_head(self) -> bool:
+        """Whether `head` alone turns the features into the logits. With two heads, it doesn't."""
+        with self._backend() as backend, torch.no_grad():
+            logits, features, _ = backend(self._blank() + 0.5, {}, norms.STORED, stage_features=False)
+        weight, bias = self.head()
+        fits = features.shape[1] == weight.shape[1]
+        return fits and bool((functional.linear(features, weight, bias) - logits).norm() <= 0.01 * logits.norm())
+
+    def _blank(self) -> Tensor:
+        return torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)
+
+    def _check_runs(self) -> None:
+        try:
+            _ = self.forward_flops
+        except (RuntimeError, AssertionError, ValueError, TypeError, IndexError, AttributeError) as error:
+            if runtime.is_out_of_memory(error) or "CUDA" in str(error):
+                raise
+            size, cause = f"{self.input.width}x{self.input.height}", str(error).partition("\n")[0]
+            raise UsageError(
+                f"{self.name} can't classify a picture of {size}; check `model.input_size`: {cause}"
+            ) from None
+
     def spend(self, flops: int) -> None:
         self.flops += flops
 
@@ -87,8 +113,7 @@ class Backbone(Network):
 
     def _count(self, weights: Weights) -> int:
         def run() -> None:
-            blank = torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)
-            logits = backend(blank, weights, norms.STORED, stage_features=False).logits
+            logits = backend(self._blank(), weights, norms.STORED, stage_features=False).logits
             if logits.requires_grad:
                 logits.sum().backward()
 

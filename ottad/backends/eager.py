@@ -57,12 +57,11 @@ class Eager:
                 hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
                 hooks.enter_context(hook)
             logits = self._net(self._network.normalise(images)).float()
-        features = read[0].float()
-        return Pass(
-            logits[:, self._network.kept_classes],
-            features if features.ndim == 2 else self._pool(features),
-            torch.cat(summaries, 1) if summaries else logits[:, :0],
-        )
+        features = self._pool(read[0].float())
+        # Some networks name no stages, and some fold a frame's patches into the batch.
+        summaries = [each for each in summaries if len(each) == len(images)]
+        stages = torch.cat(summaries or [self._summary(features)], 1) if stage_features else logits[:, :0]
+        return Pass(self._network.by_class(logits), features, stages)
 
     @contextmanager
     def countable(self) -> Iterator[None]:
@@ -74,6 +73,8 @@ class Eager:
             self._kernels.enabled = enabled
 
     def _pool(self, x: Tensor) -> Tensor:
+        if x.ndim == 2:
+            return x
         if x.ndim == 3:
             return x[:, 0] if getattr(self._net, "cls_token", None) is not None else x.mean(1)
         return x.mean((1, 2) if str(getattr(self._net, "output_fmt", "")).endswith("NHWC") else (2, 3))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ottad.budget.queues import Plan
+from ottad.budget.queues import Plan, Queue
 from ottad.budget.scheduler import WINDOW_S
 from ottad.config import uris
 from ottad.config.feeds import Feed, Setup, feeds_of
@@ -34,6 +34,8 @@ class Needs:
     state_bytes: float
     keeps_ratio: bool
     gains_from_large_batches: bool
+    launch_s: float = 0.0
+    probes_all: bool = False
 
     def working_bytes(self, frames: int, learn: bool) -> float:
         in_graph = self.frames_in_graph(frames) if learn else 0
@@ -41,7 +43,8 @@ class Needs:
 
     def plan(self, batch: int, budget: BudgetConfig) -> Plan:
         large = self.gains_from_large_batches or "max_batch" in budget.model_fields_set
-        return Plan(batch, batch, self.flops, self.guard_flops, self.seconds_per_flop, None if large else _LEAN_BATCH)
+        costs = self.flops, self.guard_flops, self.seconds_per_flop
+        return Plan(batch, batch, *costs, None if large else _LEAN_BATCH, self.launch_s, self.probes_all)
 
 
 class Memory(NamedTuple):
@@ -120,7 +123,7 @@ def _check_least(budget: BudgetConfig, needs: list[Needs], least_bytes: float) -
     least = {
         "memory_mb": (least_bytes / 1e6, 1.01),
         "gflops_per_s": (max(each.plan(1, budget).reserved_flops(1, True) for each in needs) / WINDOW_S / 1e9, 1.0),
-        "latency_ms": (1000 * max(each.flops(1, False) * each.seconds_per_flop for each in needs), 1.5),
+        "latency_ms": (1000 * max(Queue(each.plan(1, budget), live=True).seconds(1, False) for each in needs), 1.5),
     }
     for key, (needed, margin) in least.items():
         if (getattr(budget, key) or math.inf) < needed:

@@ -5,9 +5,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from ottad.budget.timing import Timing
 from ottad.types import Frame
 
-_GAP_PACE, _TIMING_PACE = 0.1, 0.2  # how far one measurement moves a running mean
+_GAP_PACE = 0.1  # how far one measurement moves a running mean
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Plan:
     guard_flops: float  # one frame through the frozen model, if the watchdog may need that
     seconds_per_flop: float
     regions_batch: int | None = None  # a smaller limit where regions would keep every batch full
+    launch_s: float = 0.0
+    probes_all: bool = False  # whether the watchdog may show every frame to the frozen model
 
     def for_views(self, views: int) -> "Plan":
         if views == 1 or self.regions_batch is None:
@@ -27,6 +30,9 @@ class Plan:
         return replace(
             self, batch=min(self.batch, self.regions_batch), update_batch=min(self.update_batch, self.regions_batch)
         )
+
+    def likely_flops(self, frames: int, learn: bool) -> float:
+        return self.flops(frames, learn) + self.probes_all * frames * self.guard_flops
 
     def reserved_flops(self, frames: int, learn: bool) -> float:
         """With room for a probe, and for answering the batch again after a rollback."""
@@ -46,10 +52,13 @@ class Queue:
     published: int = 0
     drops: Counter[str] = field(default_factory=Counter)
     gap_s: float = math.inf  # between shots, smoothed
-    _last_arrival: float | None = None
+    last_arrival: float | None = None
+    last_drop: float = -math.inf
     _last_served: str | None = None
     _missed: set[str] = field(default_factory=set)  # views whose latest picture was dropped
-    _seconds_per_flop: float | None = None
+
+    def __post_init__(self) -> None:
+        self.timing = Timing(self.plan.launch_s, self.plan.seconds_per_flop)
 
     @property
     def capacity(self) -> int:
@@ -68,10 +77,10 @@ class Queue:
             return
         start = next((place + 1 for place, frame in enumerate(shot) if frame.region == self._last_served), 0)
         self.frames += [*shot[start:], *shot[:start]]
-        if self._last_arrival is not None:
-            gap = shot[0].arrived - self._last_arrival
+        if self.last_arrival is not None:
+            gap = shot[0].arrived - self.last_arrival
             self.gap_s = gap if self.gap_s == math.inf else self.gap_s + _GAP_PACE * (gap - self.gap_s)
-        self._last_arrival = shot[0].arrived
+        self.last_arrival = shot[0].arrived
 
     def pop(self, count: int) -> list[Frame]:
         frames = [self._as_news(self.frames.popleft()) for _ in range(count)]
@@ -82,7 +91,7 @@ class Queue:
         """The oldest frame."""
         frame = self.frames.popleft()
         self.drops[reason] += 1
-        if frame.health != "frozen":
+        if frame.health not in ("frozen", "hung"):
             self._missed.add(frame.region)
 
     def _as_news(self, frame: Frame) -> Frame:
@@ -92,8 +101,4 @@ class Queue:
         return replace(frame, health="ok") if missed and frame.health == "frozen" else frame
 
     def seconds(self, frames: int, learn: bool) -> float:
-        return self.plan.flops(frames, learn) * (self._seconds_per_flop or self.plan.seconds_per_flop)
-
-    def timed(self, flops: float, seconds: float) -> None:
-        before = self._seconds_per_flop or self.plan.seconds_per_flop
-        self._seconds_per_flop = before + _TIMING_PACE * (seconds / flops - before)
+        return self.timing.seconds(self.plan.likely_flops(frames, learn))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ottad.budget.allowance import UNLIMITED, Ceiling
 from ottad.budget.queues import Plan, Queue
 from ottad.config.schema import BudgetConfig
 from ottad.types import Frame
@@ -14,6 +15,7 @@ _PACE = 0.95  # of the FLOP rate; the rest of each window is for passes that met
 _CALM_S = 2.0  # after a drop, updates stay off this long
 _MOST_SAVED_S, _NEARLY_ALL_SAVED_S = 1.0, 0.9  # of unused time, which is what pays for updates on live sources
 _LATENESS_MARGIN = 1.2
+_FULL_LOAD = 0.9
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Batch:
     feed: str
     frames: list[Frame]
     learn: bool
-    ceiling_flops: float
+    ceiling: Ceiling = UNLIMITED
 
 
 class Scheduler:
@@ -33,7 +35,7 @@ class Scheduler:
         self._turns: deque[str] = deque()
         self._spent: deque[tuple[float, float]] = deque()
         self._window_flops = 0.0
-        self._paid_until = self._last_drop = -math.inf
+        self._paid_until = -math.inf
         self.set_budget(budget)
 
     def set_budget(self, budget: BudgetConfig) -> None:
@@ -98,8 +100,28 @@ class Scheduler:
                 return max(self._spent[0][0] + WINDOW_S - now, 1e-3)
             self._turns.remove(feed)
             self._turns.append(feed)
-            return Batch(feed, queue.pop(size), learn, room)
+            frames = queue.pop(size)
+            return Batch(feed, frames, learn, Ceiling(room, *self._flops_in_time(queue, frames, now)))
         return wait
+
+    def _flops_in_time(self, queue: Queue, frames: list[Frame], now: float) -> tuple[float, float]:
+        """What makes no frame late: before these are answered, and then before the next ones must start."""
+        live = self._live()
+        if self._bound_s == math.inf or not live:
+            return math.inf, math.inf
+        next_start = min(self._next_arrival(other, now) + self._bound_s - other.seconds(1, False) for other in live)
+        deadline = min(frames[0].arrived + self._bound_s, next_start) if queue.live else next_start
+        answering, in_all = (queue.timing.flops_in((end - now) / _LATENESS_MARGIN) for end in (deadline, next_start))
+        return answering, max(in_all - queue.plan.likely_flops(len(frames), False), 0)
+
+    def _next_arrival(self, queue: Queue, now: float) -> float:
+        if queue.frames:
+            return queue.frames[0].arrived
+        known = queue.last_arrival is not None and queue.gap_s < math.inf
+        return max(now, (queue.last_arrival or 0) + queue.gap_s) if known else now
+
+    def _live(self) -> list[Queue]:
+        return [queue for queue in self.queues.values() if queue.live and not queue.ended]
 
     def done(self, batch: Batch, flops: float, seconds: float) -> None:
         now = self._clock()
@@ -107,7 +129,7 @@ class Scheduler:
         self._window_flops += flops
         self._paid_until = max(self._paid_until, now - seconds - _MOST_SAVED_S) + flops / (_PACE * self._rate)
         if flops:
-            self.queues[batch.feed].timed(flops, seconds)
+            self.queues[batch.feed].timing.observe(flops, seconds)
 
     def gflops_per_s(self) -> float:
         """Over the last window."""
@@ -133,13 +155,17 @@ class Scheduler:
         return low if learn else max(low, 1)
 
     def _may_learn(self, queue: Queue, now: float) -> bool:
-        """Only if no live frame would be dropped or made late by it."""
-        live = [other for other in self.queues.values() if other.live and not other.ended]
+        """Only if no live frame would be dropped or made late by it, but those of a camera that asks too much."""
+        live = self._live()
         size = min(len(queue.frames), self.largest(queue.plan, queue.seconds if live else None, learn=True))
         if not size or not live:
             return size > 0
         price_s, saved_s = queue.plan.flops(size, True) / self._rate, min(now - self._paid_until, _MOST_SAVED_S)
-        if now - self._last_drop < _CALM_S or (queue.live and saved_s < min(price_s, _NEARLY_ALL_SAVED_S)):
+        greedy = self._greedy(live, now) if queue.live else []
+        live = [other for other in live if other is queue or not any(other is each for each in greedy)]
+        if any(now - other.last_drop < _CALM_S for other in live):
+            return False
+        if queue.live and not greedy and saved_s < min(price_s, _NEARLY_ALL_SAVED_S):
             return False
         waiting = [(other, len(other.frames) - (size if other is queue else 0)) for other in live]
         seconds = max(queue.seconds(size, True), price_s / _PACE - saved_s)
@@ -153,6 +179,20 @@ class Scheduler:
                 return False
         return True
 
+    def _greedy(self, live: list[Queue], now: float) -> list[Queue]:
+        """Those that ask for more than an even share, and would lose frames even if nothing learned."""
+        if not any(now - queue.last_drop < _CALM_S for queue in live):
+            return []
+        loads = [self._load(queue) for queue in live]
+        over = [queue for queue, load in zip(live, loads, strict=True) if load > 1 / len(live)]
+        return [queue for queue in over if now - queue.last_drop < _CALM_S] if sum(loads) > _FULL_LOAD else []
+
+    def _load(self, queue: Queue) -> float:
+        """The share of the device, or of the FLOP budget, that answering all its frames would take."""
+        size = queue.plan.batch
+        seconds = max(queue.seconds(size, False), queue.plan.likely_flops(size, False) / self._rate)
+        return seconds / size * queue.views / max(queue.gap_s, 1e-6)
+
     def _drop_late(self, queue: Queue, now: float) -> None:
         """The newest frame stays while it isn't late yet, so that one slow batch can't stop all later ones."""
         while queue.live and queue.frames and self._bound_s < math.inf:
@@ -165,4 +205,4 @@ class Scheduler:
     def _drop(self, queue: Queue, reason: str) -> None:
         starved = reason == "overload" and self._paid_until > self._clock()
         queue.drop("gflops" if starved else reason)
-        self._last_drop = self._clock()
+        queue.last_drop = self._clock()

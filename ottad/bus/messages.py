@@ -49,6 +49,7 @@ class Prediction(OfView):
     captured_at: float = Field(description="Unix seconds.")
     latency_ms: float
     top: list[Class] = Field(description="Best first. Empty if `health` is `invalid`.")
+    active: list[str] | None = Field(default=None, description="For a multi-label head: each label scored over a half.")
     model_version: int = Field(description="0 for the source weights, or else updates since the last rollback.")
     health: str
     correction: str | None = Field(default=None, description="The filter that `auto` applied to this frame.")
@@ -62,6 +63,7 @@ class Change(OfView):
     captured_at: float
     previous: Class | None = Field(description="Null for a view's first class.")
     current: Class
+    active: list[str] | None = None
 
 
 class Event(Message):
@@ -94,6 +96,7 @@ class SourceStatus(Record):
     watchdog: str
     activity: str = Field(description="idle, correcting, learning or held back.")
     why: str
+    blind: str | None = Field(default=None, description="Why, while the camera is covered or hung.")
     unreliable: str | None = Field(default=None, description="Why, during a spell of unreliable answers.")
     updates: int
     rollbacks: int
@@ -103,6 +106,7 @@ class SourceStatus(Record):
 class Use(Record):
     used: float
     limit: float | None
+    note: str | None = Field(default=None, description="Why `used` is over `limit`, if it is.")
 
 
 class Status(Message):

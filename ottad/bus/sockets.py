@@ -12,10 +12,10 @@ MAX_INBOUND_BYTES = 4096
 
 
 def new_socket(context: zmq.Context, kind: int, *, linger_ms: int = 0) -> zmq.Socket:
-    """Heartbeats find half-open links, which would otherwise stay silent for ever."""
+    """The kernel finds half-open links. ZeroMQ's own heartbeats would drop a peer that is only slow to read."""
     socket = context.socket(kind)
     socket.linger, socket.ipv6 = linger_ms, False
-    socket.heartbeat_ivl, socket.heartbeat_timeout = 5000, 30_000
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 1, 10, 5, 4
     return socket
 
 

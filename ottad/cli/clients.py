@@ -57,7 +57,9 @@ def _gist(message: "Message") -> str:
         case Prediction():
             top = ", ".join(f"{each.label} {each.score:.0%}" for each in message.top[:3])
             notes = ", ".join(filter(None, [message.health, message.correction, f"v{message.model_version}"]))
-            return f"#{message.frame} {top} ({notes})"
+            return f"#{message.frame} {top} ({notes}{'' if message.reliable else ', unreliable'})"
+        case Change() if message.active:
+            return f"now {', '.join(message.active)}"
         case Change():
             return f"{message.previous.label if message.previous else '(start)'} -> {message.current.label}"
         case Event():
@@ -93,15 +95,19 @@ def status(settings: Settings, as_json: bool) -> None:
     lines = [f"{state['health']}: {state['method']} on {state['model']} ({state['device']})"]
     for name, source in state["sources"].items():
         drops = "".join(f", {count} dropped ({reason})" for reason, count in source["drops"].items())
+        condition = "blind" if source.get("blind") else source["state"]
         lines += [
-            f"{name}: {source['state']}, {source['frames_per_s']} frames/s, {source['published']} published{drops}",
+            f"{name}: {condition}, {source['frames_per_s']} frames/s, {source['published']} published{drops}",
             f"  {source['activity']}: {source['why']}",
             *([f"  unreliable: {source['unreliable']}"] if source.get("unreliable") else []),
             *(f"  {region} unreliable: {why}" for region, why in _doubted_regions(source).items()),
             f"  watchdog {source['watchdog']}, {source['updates']} updates, {source['rollbacks']} rollbacks",
         ]
     for name, use in state["budget"].items():
-        lines.append(f"{name}: {use['used']:.4g}" + (f" of {use['limit']:g}" if use["limit"] else ""))
+        limit, note = f" of {use['limit']:g}" if use["limit"] else "", f" ({use['note']})" if use.get("note") else ""
+        lines.append(f"{name}: {use['used']:.4g}{limit}{note}")
+    if state.get("page"):
+        lines.append(f"page: {state['page']}")
     click.echo("\n".join(map(printable, lines)))
 
 

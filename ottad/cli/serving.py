@@ -30,15 +30,17 @@ def run(settings: Settings) -> None:
 def check(settings: Settings) -> None:
     """Check the config, model and budgets, and print the plan."""
     from ottad.bus import keys, mqtt
+    from ottad.config.places import look_where_the_service_does
     from ottad.daemon.readers import locate
 
+    of_service = look_where_the_service_does(settings.file)  # whose passwords only the unit has
     config = settings.load()
     for source in config.sources:
-        locate(source)
+        locate(source, with_password=not of_service)
     if config.publish.curve:
         keys.check(config.publish.curve)
     if config.mqtt:
-        mqtt.check(config.mqtt)
+        mqtt.check(config.mqtt, with_password=not of_service)
     from tabulate import tabulate
 
     from ottad.daemon.description import describe

@@ -85,6 +85,9 @@ def fetch(settings: Settings) -> None:
 @click.option("--source", help="Whose state: SOURCE, or SOURCE/REGION. Needed if there are several.")
 def export(settings: Settings, folder: Path, source: str | None) -> None:
     """Write the saved, adapted weights to FOLDER, for timm."""
+    from ottad.config.places import look_where_the_service_does
+
+    look_where_the_service_does(settings.file)
     config = settings.load()
     from ottad.export import export, saved_engine
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from ottad.config.schema import Config, ModelConfig, RegionConfig, SourceConfig
 from ottad.errors import UsageError, suggest
-from ottad.views import WHOLE, Box
+from ottad.views import ALL_OF_IT, WHOLE, Box
 
 SHARED = "+shared"  # no source can have this name
+_READING = {"mean", "std", "resize", "scores"}
 log = logging.getLogger(__name__)
 
 
@@ -72,6 +73,7 @@ def _feed(top: Config, own: Config, chosen: Config, source: SourceConfig, boxes:
 
     def named(base: str, usual: Config) -> str:
         which = f"{chosen.model.name} {chosen.model.checkpoint} {chosen.model.labels} {chosen.model.input_size}"
+        which += "".join(map(str, chosen.model.model_dump(include=_READING, exclude_defaults=True).items()))
         digest = hashlib.sha256(ascii((which, chosen.model.device, chosen.model.precision, setup.calibration)).encode())
         return base if setup == Setup.of(usual) else f"{base}+{digest.hexdigest()[:8]}"
 
@@ -89,7 +91,8 @@ def choose_feed(config: Config, name: str | None, *, precut: bool = False) -> Fe
         feeds[0] if precut and not name and len({feed.setup for feed in feeds}) == 1 else _chosen(config, feeds, name)
     )
     if precut:
-        return replace(feed, source=feed.source.model_copy(update={"rotate": 0, "regions": []}), boxes={WHOLE: None})
+        upright = feed.source.model_copy(update={"rotate": 0, "regions": []})
+        return replace(feed, source=upright, boxes={WHOLE: ALL_OF_IT if any(feed.boxes.values()) else None})
     return feed
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from ottad.config import places, uris
+from ottad.files import as_text
 from ottad.views import Box
 
 
@@ -16,7 +17,11 @@ def _not_bool(value: Any) -> Any:
 
 
 def beside_config(path: Path, info: ValidationInfo) -> Path:
-    return places.anchored(path, info.context or Path())
+    """The libraries that read models and state take only names that are text."""
+    path = places.anchored(path, info.context or Path())
+    if as_text(path) != str(path):
+        raise ValueError(f"is {as_text(path)}, which isn't UTF-8; rename it")
+    return path
 
 
 def _plain_name(name: str) -> str:

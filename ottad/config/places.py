@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 
 SERVICE_CONTROL = Path("/run/ottad/control")
+SERVICE_CONFIG = Path("/etc/ottad")
+SERVICE_STATE = Path("/var/lib/ottad")
+SERVICE_MODELS = Path("/var/cache/ottad/huggingface")
 MAX_SOCKET_PATH = 107
 
 
@@ -20,6 +23,17 @@ def anchored(path: str | Path, base: Path) -> Path:
 def state_directory() -> Path:
     home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return _from_systemd("STATE_DIRECTORY") or home / "ottad"
+
+
+def look_where_the_service_does(config: Path | None) -> bool:
+    """Whether this is the service's config. If so, take its state and models, as the unit does."""
+    if config is None or not config.absolute().is_relative_to(SERVICE_CONFIG):
+        return False
+    if SERVICE_STATE.exists():
+        os.environ.setdefault("STATE_DIRECTORY", str(SERVICE_STATE))
+    if SERVICE_MODELS.exists():
+        os.environ |= {"HF_HOME": str(SERVICE_MODELS), "HF_HUB_OFFLINE": "1"}
+    return True
 
 
 def control_endpoint(configured: str | None, state_dir: Path, *, client: bool = False) -> str:

@@ -51,8 +51,18 @@ class ModelConfig(Section):
         "vit_small_patch16_224.augreg_in21k_ft_in1k", "A timm name, `hf-hub:OWNER/NAME` or `local-dir:PATH`."
     )
     checkpoint: File | None = key(None, "Your weights for the architecture in `name`.")
-    labels: File | None = key(None, "Class names in the head's order: text, CSV, JSON or YAML.")
+    labels: File | None = key(None, "Class names in the head's order: text, CSV, JSON or YAML. Or `imagenet`.")
     input_size: Count | None = key(None, "The side in pixels, if you trained at another than timm's.", le=2048)
+    mean: list[Annotated[float, Number]] | None = key(
+        None, "For each channel, of pixels from 0 to 1. Default: the model's own.", min_length=1, max_length=3
+    )
+    std: list[Positive] | None = key(None, "The same, for the deviation.", min_length=1, max_length=3)
+    resize: Literal["crop", "squash", "pad"] | None = key(
+        None, "`crop`, `squash` or `pad`. Default: the model's own, but no `roi` is cropped."
+    )
+    scores: Literal["softmax", "sigmoid"] = key(
+        "softmax", "`sigmoid` for a head that was trained on several labels a picture."
+    )
     device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "float32", "mixed"] = key(
         "auto", "`auto` is mixed on CUDA. A CPU with bfloat16 uses it for gradients and for corrected frames."
@@ -60,6 +70,18 @@ class ModelConfig(Section):
     threads: Count | None = key(
         None, "Compute threads. Default: the physical cores at hand, or 1 beside a GPU.", le=1024
     )
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_for_all(cls, values: Any) -> Any:
+        return values if isinstance(values, list | tuple) else [values]
+
+    @field_validator("mean")
+    @classmethod
+    def _of_fractions(cls, mean: list[float]) -> list[float]:
+        if max(map(abs, mean)) > 1:
+            raise ValueError("is for pixels from 0 to 1; divide it and `std` by 255")
+        return mean
 
     @field_validator("name")
     @classmethod
@@ -95,11 +117,25 @@ class SourceConfig(Section):
     calibration: File | None = key(None, "Its own. Default: `adapt.calibration`, unless it has its own model.")
     max_fps: Positive | None = key(None, "Take at most this many frames a second of a camera's or video's time.")
     timeout_s: Positive = key(5.0, "A live source that is silent this long is reopened.")
+    certificate: File | None = key(None, "For `https` and `rtsps`: the camera's own, or its authority's, as PEM.")
+    size: tuple[Count, Count] | None = key(
+        None, "`[width, height]` to ask of a USB camera. Its default is often 640 by 480."
+    )
+    fps: Positive | None = key(None, "The frame rate to ask of it.")
+    format: str | None = key(None, "The format to ask of it, such as `MJPG`.", pattern=r"^[A-Za-z0-9]{3,4}$")
 
     @field_validator("uri")
     @classmethod
     def _uri(cls, uri: str, info: ValidationInfo) -> str:
         return uris.normalise(uri, info.context or Path())
+
+    @field_validator("size", "fps", "format")
+    @classmethod
+    def _of_a_device(cls, value: Any, info: ValidationInfo) -> Any:
+        uri = info.data.get("uri", "0")
+        if not uris.is_device(uri) or uri.startswith("gstreamer:"):
+            raise ValueError("is only for a camera's number or device path; to take fewer frames, set `max_fps`")
+        return value
 
     @field_validator("regions")
     @classmethod

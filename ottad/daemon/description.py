@@ -11,6 +11,8 @@ from ottad.budget.scheduler import Scheduler
 from ottad.config import uris
 from ottad.config.feeds import feeds_of
 from ottad.config.schema import Config, SourceConfig
+from ottad.stream.geometry import Cutter
+from ottad.types import InputSpec
 
 _CLASSES_SHOWN = 6
 
@@ -27,6 +29,8 @@ def describe(config: Config, models: Mapping[str, Backbone], planner: Planner) -
             yield "views", str(sum(len(feed.boxes) for feed in feeds if feed.setup == setup))
         names = [names[0] for names in model.aliases[:_CLASSES_SHOWN]]
         yield "classes", f"{model.classes}: {', '.join(names)}{', ...' if model.classes > len(names) else ''}"
+        if any(None in feed.boxes.values() for feed in feeds if feed.setup == setup):
+            yield "sees", _kept(model.input)
         widest = max(len(feed.boxes) for feed in feeds if feed.setup == setup)
         yield from _pace(config, planner.needs[setup], plan.for_views(widest))
 
@@ -36,12 +40,21 @@ def _source(source: SourceConfig) -> str:
     return f"{source.name} ({uris.redact(source.uri)}{regions})"
 
 
+def _kept(spec: InputSpec) -> str:
+    wide, usual = (math.prod(Cutter(spec).kept(*size)[2:]) for size in ((1080, 1920), (1200, 1600)))
+    if wide > 0.999:
+        return "all of a frame"
+    return f"the centre {wide:.0%} of a 16:9 frame, or {usual:.0%} of 4:3; `model.resize` or a `roi` changes that"
+
+
 def _pace(config: Config, needs: Needs, plan: Plan) -> Iterator[tuple[str, str]]:
     """With the device to itself."""
     budget, live = config.budget, any(uris.is_live(source.uri) for source in config.sources)
     scheduler, seconds = Scheduler(budget, time.monotonic), Queue(plan, live).seconds if live else None
     batch, update_batch = (scheduler.largest(plan, seconds, learn=learn) for learn in (False, True))
-    flops_per_s = min(1 / needs.seconds_per_flop, (budget.gflops_per_s or math.inf) * 1e9)
+    full_flops = needs.flops(batch, False)
+    device_rate = full_flops / (needs.launch_s + full_flops * needs.seconds_per_flop)
+    flops_per_s = min(device_rate, (budget.gflops_per_s or math.inf) * 1e9)
     serving, learns = flops_per_s * batch / needs.flops(batch, False), needs.frames_in_graph(1) > 0
     if needs.keeps_ratio:
         updates = f"within {budget.compute_ratio:g} times inference, when they help"

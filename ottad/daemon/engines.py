@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ottad.adapt.state import Tree
 from ottad.backends.backbone import Backbone
@@ -74,8 +75,15 @@ class Engines:
 
 
 def _camera(feed: Feed) -> str | None:
-    """`cam0` is only a place in a list. The mark is too short to help guess a password in the address."""
-    uri = feed.source.uri
-    if not (feed.config.adapt.per_source and uris.is_live(uri) and re.fullmatch(r"cam[\d-]+", feed.source.name)):
+    """`cam0` is only a place in a list, and so is the name of one of two files that are called the same.
+
+    The mark is too short to help guess a password in the address.
+    """
+    uri, others = feed.source.uri, [source.uri for source in feed.config.sources if source.name != feed.source.name]
+    if uris.is_live(uri):
+        by_place = re.fullmatch(r"cam[\d-]+", feed.source.name) is not None
+    else:
+        by_place = feed.source.name.startswith(stem := Path(uri).stem) and stem in [Path(each).stem for each in others]
+    if not (feed.config.adapt.per_source and by_place):
         return None
     return hashlib.sha256(ascii(uris.without_login(uri)).encode()).hexdigest()[:4]

@@ -15,6 +15,7 @@ from ottad.config.schema import Config
 from ottad.daemon import notify
 from ottad.daemon.outputs import Outputs
 from ottad.daemon.readers import locate
+from ottad.daemon.token import page_token
 from ottad.errors import UsageError
 
 _GRACE_S = 2.0  # for the batch in hand
@@ -46,12 +47,18 @@ def run_daemon(load: Callable[[], Config]) -> int:
 
             service = Service(config, outputs)
         monitor = Monitor(service)
+        link = None
         if config.http.listen:
-            WebServer(config.http, monitor, outputs, stack)
-            log.info("the live page is at http://%s/", config.http.listen)
+            server = WebServer(config.http, page_token(config.state.dir), monitor, outputs, stack)
+            link = server.link
+            # More accounts can read the journal than may see the frames.
+            shown = f"{server.address}; `ottad status` gives its token" if "JOURNAL_STREAM" in os.environ else link
+            log.info("the live page is at %s", shown)
 
         def handle(request: control.Request) -> dict[str, Any]:
-            return monitor.status().model_dump() if request.command == "status" else service.command(request)
+            if request.command == "status":  # the link is no part of the message, which anyone may subscribe to
+                return monitor.status().model_dump() | {"page": link}
+            return service.command(request)
 
         def stop(*_: object) -> None:
             if not service.stopping:

@@ -4,12 +4,14 @@ import threading
 import time
 from collections import Counter, deque
 
+from ottad.budget.allowance import ADVANCE_FRAMES
 from ottad.bus.messages import RegionStatus, SourceStatus, Status, Use
 from ottad.config import uris
 from ottad.config.feeds import Feed
 from ottad.daemon import notify
 from ottad.daemon.readers import Reader
 from ottad.daemon.service import Service
+from ottad.files import as_text
 from ottad.model import runtime
 from ottad.views import view_name
 
@@ -17,6 +19,7 @@ _STALLED_S = 30.0
 _RATE_S = 5
 HISTORY_S = 120
 _WORST_FIRST = ("backoff", "recovering", "suspect", "ok")
+_NO_FRAMES = {"starting": "no frame has come yet", "lost": "the camera is lost: {}", "failed": "it has failed: {}"}
 
 
 class Monitor(threading.Thread):
@@ -70,6 +73,7 @@ class Monitor(threading.Thread):
             gflops = service.inbox.scheduler.gflops_per_s()
         engines, budget = service.engines.all(), service.config.budget
         plain = sum(engine.allowance.frames * engine.model.forward_flops for engine in engines)
+        answering = any(source.state in ("running", "finished") for source in sources.values())
         uses = {
             "compute_ratio": (
                 sum(engine.allowance.flops for engine in engines) / max(plain, 1),
@@ -77,9 +81,10 @@ class Monitor(threading.Thread):
             ),
             "gflops_per_s": (gflops, budget.gflops_per_s),
             "memory_mb": (runtime.used_bytes(service.device, service.decoder_pids()) / 1e6, budget.memory_mb),
-            "latency_ms": (max(service.outputs.latencies_ms.copy(), default=0), budget.latency_ms),
+            "latency_ms": (service.outputs.latency_ms() if answering else 0, budget.latency_ms),
         }
-        troubled = any(s.state in ("lost", "failed") or s.watchdog == "backoff" for s in sources.values())
+        lent = any(engine.allowance.borrowing for engine in engines)
+        troubled = any(s.state in ("lost", "failed") or s.blind or s.watchdog == "backoff" for s in sources.values())
         return Status(
             run=service.outputs.publisher.run,
             at=time.time(),
@@ -94,7 +99,7 @@ class Monitor(threading.Thread):
                 "updates_per_s": round((sum(engine.updates for engine in engines) - updates) / seconds, 2),
             },
             drops=sum((Counter(source.drops) for source in sources.values()), Counter()),
-            budget={name: Use(used=round(used, 3), limit=limit) for name, (used, limit) in uses.items()},
+            budget={name: _use(name, *use, lent=lent) for name, use in uses.items()},
         )
 
     def _source(self, name: str, published_before: int, seconds: float) -> SourceStatus:
@@ -104,12 +109,19 @@ class Monitor(threading.Thread):
         drops: Counter[str] = sum((queue.drops for queue in queues), Counter())
         engines = [service.engines.of(feed) for feed in reader.feeds]
         engine = min(engines, key=lambda each: (_WORST_FIRST.index(each.watchdog.state), each.activity()[0] == "idle"))
+        blind = reader.blindness.reason if reader.state == "running" else None
         activity, why = engine.activity()
-        if service.paused:
+        if missing := _NO_FRAMES.get(reader.state):
+            activity, why = "idle", missing.format(as_text(reader.trouble))
+        elif blind:
+            activity, why = "idle", f"the camera is blind: {blind}"
+        elif service.paused:
             activity, why = "held back", "`ottad freeze` keeps the weights as they are"
+        elif activity == "idle" and (doubt := service.outputs.unreliable(name)):
+            why = doubt
         regions = {region: self._region(feed, region) for feed in reader.feeds for region in feed.boxes if region}
         return SourceStatus(
-            uri=uris.redact(reader.source.uri).encode(errors="backslashreplace").decode(),
+            uri=as_text(uris.redact(reader.source.uri)),
             state=reader.state,
             read=read,
             published=published,
@@ -119,6 +131,7 @@ class Monitor(threading.Thread):
             watchdog=engine.watchdog.state,
             activity=activity,
             why=why,
+            blind=blind,
             unreliable=service.outputs.unreliable(name),
             updates=sum(each.updates for each in engines),
             rollbacks=sum(each.rollbacks for each in engines),
@@ -132,5 +145,16 @@ class Monitor(threading.Thread):
         return RegionStatus(model=feed.config.model.name, health=health, unreliable=outputs.unreliable(view))
 
     def overviews(self) -> dict[str, Reader]:
-        """The readers that have a whole picture to draw regions on."""
+        """The readers that have a whole picture to draw views on."""
         return {name: reader for name, reader in self._service.readers.items() if reader.overview is not None}
+
+
+def _use(name: str, used: float, limit: float | None, *, lent: bool) -> Use:
+    used, note = round(used, 3), None
+    if limit is not None and used > limit:
+        note = (
+            f"lent at the start, and paid back by frame {ADVANCE_FRAMES}"
+            if lent and name == "compute_ratio"
+            else "over budget"
+        )
+    return Use(used=used, limit=limit, note=note)

@@ -2,10 +2,12 @@
 
 import logging
 import math
+import threading
 import time
 from collections import defaultdict, deque
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from ottad.bus.changes import ChangeDetector
@@ -14,6 +16,7 @@ from ottad.bus.mqtt import MqttOutput
 from ottad.bus.publisher import Publisher
 from ottad.bus.spells import Spell
 from ottad.config.schema import Config
+from ottad.files import as_text
 from ottad.types import Frame, Pixels
 from ottad.views import view_name
 
@@ -21,9 +24,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ottad.engine.answers import Answers
+    from ottad.model.network import Network
 
-_QUIET_S = 60.0
-_ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed", "reliable")
+_QUIET_S, _LATELY_S = 60.0, 5.0
+_ROUTINE = ("source_restored", "state_resumed", "reloaded", "frozen", "resumed", "reliable", "source_seeing", "grown")
 log = logging.getLogger(__name__)
 
 
@@ -41,11 +45,13 @@ class Outputs:
         self.latest: dict[str, Prediction] = {}  # by view
         self.previews: dict[str, Preview] = {}
         self.events: deque[Event] = deque(maxlen=30)
-        self.latencies_ms: deque[float] = deque(maxlen=256)
+        self._latencies: deque[tuple[float, float]] = deque(maxlen=256)  # when, and how many milliseconds
         self._spells: dict[str, Spell] = defaultdict(Spell)
         self._config = config.publish
-        self._mqtt = config.mqtt and MqttOutput(config.mqtt, stack)
+        self._mqtt = config.mqtt and MqttOutput(config.mqtt, config.state.dir, stack)
         self._changes: dict[str, ChangeDetector] = defaultdict(lambda: ChangeDetector(self._config.change_frames))
+        self._interrupted: dict[str, float] = {}
+        self._telling = threading.Lock()
         self._logged: dict[tuple[str, str | None], tuple[float, int]] = {}
 
     def send(self, message: Message) -> None:
@@ -53,8 +59,9 @@ class Outputs:
         if self._mqtt:
             self._mqtt.send(message)
 
-    def predictions(self, frames: list[Frame], answers: "Answers", names: list[list[str]]) -> None:
-        top = answers.logits.softmax(1).topk(min(self._config.top_k, len(names)))
+    def predictions(self, frames: list[Frame], answers: "Answers", model: "Network") -> None:
+        names, top = model.aliases, model.scores(answers.logits).topk(min(self._config.top_k, model.classes))
+        present = (answers.logits > 0).tolist() if model.multi_label else None
         for row, (scores, indexes) in enumerate(zip(top.values.tolist(), top.indices.tolist(), strict=True)):
             frame, note = frames[row], answers.notes[row]
             classes = [
@@ -67,28 +74,50 @@ class Outputs:
                 captured_at=frame.captured_at,
                 latency_ms=round((time.monotonic() - frame.arrived) * 1000, 2),
                 top=[] if note.health == "invalid" else classes,
+                active=[each[0] for each in compress(names, present[row])] if present else None,
                 model_version=note.version,
                 health=note.health,
                 correction=note.correction,
                 reliable=note.doubt is None,
                 reused=note.reused,
             )
-            self._publish(prediction, note.doubt)
+            self._publish(prediction, note.doubt, frame.arrived)
         if not frame.region:
             before = self.previews.get(frame.source)
             seen = before.seen if before and answers.last_seen is None else answers.last_seen
             self.previews[frame.source] = Preview(frame.pixels, seen)
 
-    def _publish(self, prediction: Prediction, doubt: str | None) -> None:
+    def _publish(self, prediction: Prediction, doubt: str | None, arrived: float) -> None:
         view = prediction.view
         self.publisher.send(prediction)
         self.latest[view] = prediction
-        self.latencies_ms.append(prediction.latency_ms)
-        if change := self._changes[view].observe(prediction):
-            self.send(change)
-        if (spell := self._spells[view]).observe(doubt):
+        self._latencies.append((arrived + prediction.latency_ms / 1000, prediction.latency_ms))
+        with self._telling:
+            changes = self._changes[view]
+            if arrived > self._interrupted.get(prediction.source, -math.inf) and (
+                change := changes.observe(prediction)
+            ):
+                self.send(change)
+            turned = (spell := self._spells[view]).observe(doubt, arrived)
+            if self._mqtt:
+                self._mqtt.show(view, None if spell.reason else changes.state)
+        if turned:
             kind = "unreliable" if spell.reason else "reliable"
             self.event(kind, spell.reason or "answers can be acted on again", prediction.source, prediction.region)
+
+    def interrupt(self, source: str) -> None:
+        """What its views showed until now says nothing of what they will show next."""
+        with self._telling:
+            self._interrupted[source] = time.monotonic()
+            for view, changes in self._changes.items():
+                if view.partition("/")[0] == source:
+                    changes.interrupt()
+                    if self._mqtt:
+                        self._mqtt.show(view, None)
+
+    def latency_ms(self) -> float:
+        """The worst of late, or 0 if nothing was published."""
+        return max((ms for at, ms in self._latencies.copy() if time.monotonic() - at < _LATELY_S), default=0)
 
     def unreliable(self, view: str) -> str | None:
         """Why, during a spell of unreliable answers."""
@@ -96,8 +125,10 @@ class Outputs:
 
     def event(self, kind: str, reason: str, source: str | None = None, region: str | None = None) -> None:
         """Every event is published. Repeats within a minute are only counted in the log."""
-        reason = reason.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
+        reason = as_text(reason)
         event = Event(at=time.time(), kind=kind, reason=reason, source=source, region=region)
+        if source and kind == "source_lost":
+            self.interrupt(source)
         self.send(event)
         self.events.append(event)
         last, skipped = self._logged.get((kind, source), (-math.inf, 0))

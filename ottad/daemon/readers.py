@@ -1,6 +1,7 @@
 """One thread for each source, which feeds the inbox and reports the source's state."""
 
 import logging
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,9 @@ from ottad.config.schema import SourceConfig
 from ottad.daemon.inbox import Inbox
 from ottad.errors import UsageError
 from ottad.stream import images
+from ottad.stream.blindness import Blindness
 from ottad.stream.images import BadMediaError
+from ottad.stream.opening import Opening
 from ottad.stream.splitter import Shot, Splitter, cutters_of
 from ottad.stream.video import VideoProcess
 from ottad.types import InputSpec, Pixels
@@ -26,11 +29,12 @@ Report = Callable[[str, str, str], None]
 log = logging.getLogger(__name__)
 
 
-def locate(source: SourceConfig) -> str | list[Path]:
-    """A video's or camera's URI, with its password, or the images to read. A missing file is a usage error."""
+def locate(source: SourceConfig, *, with_password: bool = True) -> Opening | list[Path]:
+    """A video or camera, or the images to read. A missing file is a usage error."""
     if uris.is_live(source.uri):
-        password = uris.read_password(f"sources.{source.name}", source.password_env, source.password_credential)
-        return uris.with_password(source.uri, password)
+        keys = (source.password_env, source.password_credential) if with_password else (None, None)
+        uri = uris.with_password(source.uri, uris.read_password(f"sources.{source.name}", *keys))
+        return Opening(uri, source.timeout_s, _certificate(source), source.size, source.fps, source.format)
     path, shown = Path(source.uri), uris.redact(source.uri)
     try:
         if path.is_dir():
@@ -43,7 +47,18 @@ def locate(source: SourceConfig) -> str | list[Path]:
         raise UsageError(
             f"source `{source.name}`: `uri` {shown}: {cause}. A URL starts with rtsp:// or http://"
         ) from None
-    return [path] if path.suffix.lower() in images.SUFFIXES else source.uri
+    return [path] if path.suffix.lower() in images.SUFFIXES else Opening(source.uri)
+
+
+def _certificate(source: SourceConfig) -> str | None:
+    if source.certificate is None:
+        return None
+    try:
+        ssl.create_default_context(cafile=source.certificate)
+    except OSError as error:
+        cause = "it has no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise UsageError(f"source `{source.name}`: `certificate` {source.certificate}: {cause}") from None
+    return str(source.certificate)
 
 
 class Reader(threading.Thread):
@@ -55,10 +70,12 @@ class Reader(threading.Thread):
         super().__init__(name=f"reader {source.name}", daemon=True)
         self.live = uris.is_live(source.uri)
         self.state: State = "starting"
+        self.trouble = ""  # why it is lost, or has failed
         self.video: VideoProcess | None = None
         self.overview: Pixels | None = None
         self._place = locate(source)
-        self._cutters = {region: cut for feed, spec in feeds for region, cut in cutters_of(feed, spec).items()}
+        self.blindness = Blindness()
+        self.cutters = {region: cut for feed, spec in feeds for region, cut in cutters_of(feed, spec).items()}
         self._inbox, self._report = inbox, report
         self._stopping = threading.Event()
         self._next_index = 0
@@ -83,23 +100,22 @@ class Reader(threading.Thread):
                     self._stopping.wait(1)
                     continue
                 self._report("source_failed", f"{self.source.uri}: {reason}", self.source.name)
-                self.state = "failed"
+                self.state, self.trouble = "failed", reason
             else:
                 self.state = "finished"
             for feed in self.feeds:
                 self._inbox.end(feed.name, self._stopping)
             return
 
-    def _read_video(self, uri: str) -> None:
+    def _read_video(self, opening: Opening) -> None:
         source = self.source
         self.video = VideoProcess(
-            uri,
-            self._cutters,
+            opening,
+            self.cutters,
             source=source.name,
             max_fps=source.max_fps,
-            timeout_s=source.timeout_s,
             first_index=self._next_index,
-            overview=bool(source.regions),
+            overview=True,
         )
         with closing(self.video) as video:
             for item in video:
@@ -108,12 +124,12 @@ class Reader(threading.Thread):
                 self._deliver(item) if isinstance(item, Shot) else self._lost(item)
 
     def _read_images(self, files: list[Path]) -> None:
-        split = Splitter(self._cutters, overview=bool(self.source.regions))
+        split, album = Splitter(self.cutters, overview=True), images.Album(files)
         for index, path in enumerate(files):
             if self._stopping.is_set():
                 return
             try:
-                shot = split(images.read_image(path))
+                shot = split(album.read(path))
             except BadMediaError as error:
                 log.warning("source %s: skipping %s: %s", self.source.name, path, error)
                 for feed in self.feeds:
@@ -128,6 +144,11 @@ class Reader(threading.Thread):
         if self.state == "lost":
             self._report("source_restored", "frames are arriving again", self.source.name)
         self.state, self._next_index = "running", shot.frames[0].index + 1
+        if self.blindness.observe(shot):
+            reason = self.blindness.reason
+            self._report(
+                "source_blind" if reason else "source_seeing", reason or "it shows a scene again", self.source.name
+            )
         if shot.overview is not None:
             self.overview = shot.overview.copy()
         for feed in self.feeds:
@@ -135,5 +156,5 @@ class Reader(threading.Thread):
 
     def _lost(self, reason: str) -> None:
         if self.state != "lost":
-            self.state = "lost"
+            self.state, self.trouble = "lost", reason
             self._report("source_lost", f"{uris.redact(self.source.uri)}: {reason}", self.source.name)

@@ -4,14 +4,13 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from itertools import groupby
 from queue import SimpleQueue
 from typing import Any
 
-from ottad.budget.planner import Fit
 from ottad.budget.scheduler import Batch, Scheduler
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
+from ottad.config import uris
 from ottad.config.feeds import Feed, feeds_of
 from ottad.config.schema import Config
 from ottad.daemon import notify
@@ -19,9 +18,11 @@ from ottad.daemon.engines import Engines
 from ottad.daemon.inbox import Inbox
 from ottad.daemon.outputs import Outputs
 from ottad.daemon.readers import Reader
+from ottad.daemon.room import Room
 from ottad.engine.opening import main_device, open_models, open_planner
 from ottad.errors import OttadError, suggest
 from ottad.model import runtime
+from ottad.stream.opening import RELEASE_S
 
 _RELOADABLE = ("budget", "sources", "replay", "sweep")
 _SUBSCRIBER_GRACE_S = 0.25  # for the rest of a new subscriber's topics to arrive
@@ -34,7 +35,7 @@ class Service:
         self.models = open_models(config)
         self.device = main_device(self.models)
         self._planner = open_planner(config, self.models)
-        self.fit = self._planner.fit(config)
+        self._room = Room(self._planner, self._planner.fit(config), self._replanned)
         self.inbox = Inbox(Scheduler(config.budget, time.monotonic))
         self.engines = Engines(self.models, outputs.event)
         self.readers: dict[str, Reader] = {}
@@ -59,6 +60,9 @@ class Service:
             reader.stop()
         with self.inbox.lock:
             self.inbox.scheduler.abandon("shutdown")
+        for reader in self.readers.values():
+            if reader.is_alive() and uris.is_device(reader.source.uri):  # systemd kills what is left when we exit
+                reader.join(RELEASE_S)
 
     @property
     def failed(self) -> bool:
@@ -94,7 +98,7 @@ class Service:
             except OttadError as error:
                 self.outputs.event("reload_rejected", f"the old config stays: {error}")
                 return
-            self.fit = fit
+            self._room.start_from(fit)
             runtime.tune_allocator(tight_memory=config.budget.memory_mb is not None)
             self._install(config, readers)
             waiting = [name for name in Config.model_fields if getattr(loaded, name) != getattr(config, name)]
@@ -126,18 +130,19 @@ class Service:
             for name, reader in self.readers.items():
                 if readers.get(name) is not reader:
                     reader.stop()
+                    self.outputs.interrupt(name)
             for name in self._feeds.keys() - feeds:
                 scheduler.remove(name)
             for name, reader in readers.items():
                 for feed in reader.feeds if self.readers.get(name) is not reader else ():
-                    scheduler.add(feed.name, self.fit.plans[feed.setup], live=reader.live, views=len(feed.boxes))
+                    scheduler.add(feed.name, self._room.fit.plans[feed.setup], live=reader.live, views=len(feed.boxes))
             self.config, self.readers, self._feeds = config, readers, feeds
         self._hand_out_plans()
 
     def _hand_out_plans(self) -> None:
         with self.inbox.lock:
             for name, queue in self.inbox.scheduler.queues.items():
-                queue.plan = self.fit.plans[self._feeds[name].setup].for_views(queue.views)
+                queue.plan = self._room.fit.plans[self._feeds[name].setup].for_views(queue.views)
 
     def _start_readers(self) -> bool:
         """Whether any is still waiting for a subscriber."""
@@ -180,6 +185,7 @@ class Service:
     def _serve(self, batch: Batch) -> None:
         feed = self._feeds[batch.feed]
         engine = self.engines.of(feed)
+        engine.paused = self.paused
         flops, start = engine.model.flops, time.monotonic()
         published = out_of_memory = False
         try:
@@ -187,7 +193,7 @@ class Service:
             if answers.rollback:
                 self.outputs.event("rollback", answers.rollback, feed.source.name)
                 self.save_soon = True  # or a power cut would bring the rejected state back
-            self.outputs.predictions(batch.frames, answers, engine.model.aliases)
+            self.outputs.predictions(batch.frames, answers, engine.model)
             published = True
             with self.inbox.lock:
                 self.inbox.scheduler.published(batch)
@@ -202,28 +208,16 @@ class Service:
                 self.inbox.scheduler.put_back(batch)
         if out_of_memory:
             engine.restore(engine.trusted)
-            self._shrink(feed, batch)
-        elif self.config.budget.memory_mb:
-            self._refit()
+            for model in self.models.values():
+                model.graphs.clear()
+            runtime.release_memory()
+            self._room.ran_out(feed.setup, batch)
+        else:
+            self._room.review(self._resting_bytes() if self.config.budget.memory_mb else 0)
 
-    def _refit(self) -> None:
-        """What is in use between batches can outgrow the plan's estimate, with a 4K decoder for one."""
-        at_rest = runtime.used_bytes(self.device, self.decoder_pids()) - runtime.cached_gpu_bytes(self.device)
-        if at_rest > self.fit.resting_bytes:
-            self._replan(self._planner.shrunk(self.fit, at_rest), "more memory is in use than was planned")
+    def _resting_bytes(self) -> int:
+        return runtime.used_bytes(self.device, self.decoder_pids()) - runtime.cached_gpu_bytes(self.device)
 
-    def _shrink(self, feed: Feed, batch: Batch) -> None:
-        for model in self.models.values():
-            model.graphs.clear()
-        runtime.release_memory()
-        plan, half = self.fit.plans[feed.setup], len(batch.frames) // 2
-        size = plan.batch if batch.learn else max(half, 1)
-        smaller = replace(plan, batch=size, update_batch=min(half, plan.update_batch))
-        self._replan(replace(self.fit, plans=self.fit.plans | {feed.setup: smaller}), "the device ran out of memory")
-
-    def _replan(self, fit: Fit, reason: str) -> None:
-        changed, self.fit = [plan for setup, plan in fit.plans.items() if plan != self.fit.plans[setup]], fit
-        if changed:
-            self._hand_out_plans()
-        for plan in changed:
-            self.outputs.event("shrunk", f"{reason}: batches are now {plan.batch}, and updates {plan.update_batch}")
+    def _replanned(self, kind: str, reason: str) -> None:
+        self._hand_out_plans()
+        self.outputs.event(kind, reason)

@@ -4,13 +4,14 @@ import base64
 import io
 import ipaddress
 import json
+import secrets
 import socket
 import threading
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 from PIL import Image
@@ -25,7 +26,7 @@ from ottad.daemon.outputs import Outputs, Preview
 from ottad.daemon.readers import Reader
 from ottad.errors import OttadError
 from ottad.types import Pixels
-from ottad.views import view_name
+from ottad.views import WHOLE, view_name
 
 _MOST_CONNECTIONS = 32
 _ASSETS = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
@@ -33,12 +34,13 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
 
 
 class WebServer(ThreadingHTTPServer):
-    def __init__(self, config: HttpConfig, monitor: Monitor, outputs: Outputs, stack: ExitStack) -> None:
+    def __init__(self, config: HttpConfig, token: str, monitor: Monitor, outputs: Outputs, stack: ExitStack) -> None:
         assert config.listen
         host, port = places.host_and_port(config.listen)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -46,7 +48,10 @@ class WebServer(ThreadingHTTPServer):
             super().__init__((host, port), _Handler)
         except OSError as error:
             raise OttadError(f"can't listen on `http.listen` {config.listen}: {error.strerror}") from None
-        self.monitor, self.outputs = monitor, outputs
+        self.token, self.monitor, self.outputs = token, monitor, outputs
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.address = f"http://[{reachable}]:{port}/" if ":" in reachable else f"http://{reachable}:{port}/"
+        self.link = f"{self.address}?token={token}"
         self.hosts = {"localhost", host.lower(), *map(str.lower, config.hosts)}
         self.registry = CollectorRegistry()
         self.registry.register(StatusCollector(monitor.status))
@@ -64,14 +69,16 @@ class WebServer(ThreadingHTTPServer):
         finally:
             self._slots.release()
 
-    def live(self) -> dict[str, Any]:
+    def live(self, *, pictures: bool) -> dict[str, Any]:
         status, history = self.monitor.status(), self.monitor.history.copy()
         latest, previews = self.outputs.latest.copy(), self.outputs.previews.copy()
         whole = [name for name, source in status.sources.items() if name in previews and not source.regions]
+        readers = self.monitor.overviews().items()
         return {
             "status": status.model_dump(),
-            "frames": {name: _preview(previews[name], latest.get(name)) for name in whole},
-            "overviews": {name: _overview(reader, latest) for name, reader in self.monitor.overviews().items()},
+            "pictures": pictures,
+            "frames": {name: _preview(previews[name], latest.get(name), pictures=pictures) for name in whole},
+            "overviews": {name: _overview(reader, latest, pictures=pictures) for name, reader in readers},
             "history": {name: [past[name].used for past in history] for name in status.budget},
             "events": [event.model_dump() for event in self.outputs.events.copy()],
         }
@@ -93,12 +100,18 @@ class _Handler(BaseHTTPRequestHandler):
         elif not self._addressed_to_us():
             self._reply(403, "text/plain", b"Open this page by IP address, or add its name to `http.hosts`.\n")
         elif path == "/live.json":
-            self._reply(200, "application/json", json.dumps(self.server.live()).encode())
+            self._reply(200, "application/json", json.dumps(self.server.live(pictures=self._has_token())).encode())
         elif path in _ASSETS:
             name, kind = _ASSETS[path]
             self._reply(200, f"text/{kind}; charset=utf-8", (files("ottad.daemon") / "page" / name).read_bytes())
         else:
             self._reply(404, "text/plain", b"There are /, /health and /metrics.\n")
+
+    def _has_token(self) -> bool:
+        """Not in a cookie, which the browser would also send to other accounts' ports."""
+        given = parse_qs(self.path.partition("?")[2]).get("token", [""])[0]
+        given = given or self.headers.get("Authorization", "").partition(" ")[2]
+        return secrets.compare_digest(given.encode(), self.server.token.encode())
 
     def _addressed_to_us(self) -> bool:
         """Another site can point its own name at this address, and the browser would then let it read the frames."""
@@ -120,23 +133,23 @@ class _Handler(BaseHTTPRequestHandler):
         """Requests would flood the journal."""
 
 
-def _preview(preview: Preview, prediction: Prediction | None) -> dict[str, Any]:
-    raw = seen = _data_url(preview.pixels)
-    if prediction and prediction.correction and preview.seen is not None:
+def _preview(preview: Preview, prediction: Prediction | None, *, pictures: bool) -> dict[str, Any]:
+    pixels = preview.pixels
+    if pictures and prediction and prediction.correction and preview.seen is not None:
         # In NumPy: torch would start a second pool of compute threads.
-        seen = _data_url((preview.seen.cpu().numpy().transpose(1, 2, 0) * 255).astype(np.uint8))
-    return {"raw": raw, "seen": seen, "prediction": prediction and prediction.model_dump()}
+        pixels = (preview.seen.cpu().numpy().transpose(1, 2, 0) * 255).astype(np.uint8)
+    return {"seen": _data_url(pixels) if pictures else None, "prediction": prediction and prediction.model_dump()}
 
 
-def _overview(reader: Reader, latest: dict[str, Prediction]) -> dict[str, Any]:
-    """One picture for all of a source's regions. The page cuts their cards' pictures from it."""
+def _overview(reader: Reader, latest: dict[str, Prediction], *, pictures: bool) -> dict[str, Any]:
+    """One picture for all of a source's views, and what the model sees of it in each."""
     assert reader.overview is not None
-    regions = []
-    for region in reader.source.regions:
-        prediction = latest.get(view_name(reader.source.name, region.name))
-        top = prediction.top[0].model_dump() if prediction and prediction.top else None
-        regions.append({"name": region.name, "roi": region.roi, "top": top})
-    return {"picture": _data_url(reader.overview), "regions": regions}
+    views = []
+    for region in [region.name for region in reader.source.regions] or [WHOLE]:
+        prediction = latest.get(view_name(reader.source.name, region))
+        said = prediction.model_dump(include={"top", "active", "captured_at", "reliable"}) if prediction else None
+        views.append({"name": region, "roi": reader.cutters[region].kept(*reader.overview.shape[:2]), "said": said})
+    return {"picture": _data_url(reader.overview) if pictures else None, "views": views}
 
 
 def _data_url(pixels: Pixels) -> str:

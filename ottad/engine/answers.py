@@ -41,7 +41,7 @@ class Answers:
         for place, row in enumerate(rows):
             self.notes[row] = Note(
                 "ok",
-                version=output.versions[place] if output.versions else 0 if output.frozen else updates,
+                version=output.versions[place] if output.versions else updates * (output.learned and not output.frozen),
                 correction=output.corrections[place] if output.corrections else None,
                 proved=output.proved[place] if output.proved else None,
             )
@@ -53,5 +53,6 @@ class Answers:
             self.notes[row] = Note(self.notes[row].health if valid else "invalid")
 
     def mark(self, watchdog_state: str) -> None:
-        """A healthy frame carries the watchdog's state."""
-        self.notes = [note._replace(health=watchdog_state) if note.health == "ok" else note for note in self.notes]
+        """Give each frame the health that is published. A healthy one carries the watchdog's state."""
+        names = {"ok": watchdog_state, "hung": "frozen"}
+        self.notes = [note._replace(health=names.get(note.health, note.health)) for note in self.notes]

@@ -16,7 +16,7 @@ from ottad.model import runtime
 
 _IMAGE_COPIES = 6  # of each frame as floats: the input, its augmented forms and filters' workspaces
 _SNAPSHOTS = 3  # the candidate, the trusted one, and the next or the one being written
-_TIMINGS = 5  # the first ones choose kernels, or record a graph
+_TIMINGS = 4  # the first ones choose kernels, or record a graph
 
 
 def measure_needs(model: Backbone, config: Config) -> Needs:
@@ -28,10 +28,10 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
         x = torch.full((frames, 3, model.input.height, model.input.width), 0.5, device=model.device)
         return adapter.student(x, adapter.statistics, grad=grad, low_precision=low_precision).logits
 
-    def seconds_per_flop() -> float:
+    def seconds(frames: int) -> float:
         start = time.perf_counter()
-        run(2).cpu()
-        return (time.perf_counter() - start) / (2 * model.forward_flops)
+        run(frames).cpu()
+        return time.perf_counter() - start
 
     def frames_in_graph(frames: int) -> float:
         cost = adapter.cost(frames)
@@ -47,10 +47,14 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
     trained = sum(parameter.nbytes for parameter in adapter.student.parameters)
     state = sum(tensor.nbytes for tensor in tensors(adapter.state_dict()))
     moments, gradients, scratch = 2 * trained, 2 * trained, adapter.scratch_bytes()
+    one, two = (min(seconds(frames) for _ in range(_TIMINGS)) for frames in (1, 2))
+    each_s = min(max(two - one, two / 8), two / 2)  # the scheduler corrects it as it runs
     return Needs(
         flops=adapter.flops,
         guard_flops=0 if config.adapt.method == "source" else model.forward_flops,
-        seconds_per_flop=min(seconds_per_flop() for _ in range(_TIMINGS)),
+        seconds_per_flop=each_s / model.forward_flops,
+        launch_s=two - 2 * each_s,
+        probes_all=config.watchdog.enabled and not adapter.keeps_ratio,
         pixel_bytes=pixel_bytes,
         pass_bytes=pass_bytes,
         graph_bytes=graph_bytes,

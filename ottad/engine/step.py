@@ -1,6 +1,5 @@
 """Predict, guard, update."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +11,7 @@ from ottad.adapt.state import Tree
 from ottad.auto.calibration import load_calibration
 from ottad.auto.look import Normal
 from ottad.backends.backbone import Backbone
-from ottad.budget.allowance import Allowance
+from ottad.budget.allowance import UNLIMITED, Allowance, Ceiling
 from ottad.budget.scheduler import Batch
 from ottad.config.schema import BudgetConfig, Config
 from ottad.engine.answers import Answers
@@ -22,6 +21,8 @@ from ottad.engine.views import Views
 from ottad.errors import UsageError
 from ottad.types import FrameHealth
 from ottad.watchdog.policy import Watchdog
+
+_REPEATS = ("frozen", "hung")
 
 
 class Engine:
@@ -34,11 +35,12 @@ class Engine:
         self.model, self._config = model, config
         self._method = methods.find(config.adapt.method)
         self.allowance = Allowance(model)
-        self.watchdog = Watchdog(config.watchdog, model.classes)
+        self.watchdog = Watchdog(config.watchdog, model.choices, thrifty=self._method.keeps_ratio)
         self._snapshots = Snapshots(enabled=keep_trusted)
         self._guard = Guard(model, self.watchdog, self.allowance, self._snapshots)
-        self._views = Views(model.classes, _normal_looks(model, config))
+        self._views = Views(model, _normal_looks(model, config))
         self.updates = self.rollbacks = 0
+        self.paused = False
         self._pending: Steps | None = None
         self.set_budget(config.budget)
         self._build_adapter(None)
@@ -60,21 +62,21 @@ class Engine:
         *,
         views: Sequence[str] = (),
         learn: bool = True,
-        ceiling_flops: float = math.inf,
+        ceiling: Ceiling = UNLIMITED,
     ) -> Answers:
         """Only healthy frames that have changed reach the method. `views` names each frame's, if there are several.
 
         A still view or a hung camera keeps its last answer, and the rest get the frozen model's.
         """
         count, views, holding = len(images), views or [""] * len(images), self.watchdog.holding
-        self.allowance.open(count, ceiling_flops)
+        self.allowance.open(count, ceiling)
         self._pending, answers = None, Answers.pending(health, self.model.classes)
         healthy = [flag == "ok" and not holding for flag in health]
         still = self._views.unchanged(views, images, healthy) if self.reuse else [False] * count
         if rows := [row for row in range(count) if healthy[row] and not still[row]]:
-            self._ask_method(images, rows, answers, unhealthy=count - sum(healthy), learn=learn)
+            self._ask_method(images, views, rows, answers, unhealthy=count - sum(healthy), learn=learn)
         if not (holding or answers.rollback):
-            self._views.repeat(views, answers, [still[row] or health[row] == "frozen" for row in range(count)])
+            self._views.repeat(views, answers, [still[row] or health[row] in _REPEATS for row in range(count)])
         if rows := answers.unanswered():
             answers.fill_from_source(rows, self.model(images[rows]).logits.cpu())
         self._views.conclude(views, answers, images)
@@ -88,7 +90,7 @@ class Engine:
         """`predict`, for a batch of frames."""
         images = self.model.to_images([frame.pixels for frame in batch.frames])
         health, views = [frame.health for frame in batch.frames], [frame.view for frame in batch.frames]
-        return self.predict(images, health, views=views, learn=batch.learn, ceiling_flops=batch.ceiling_flops)
+        return self.predict(images, health, views=views, learn=batch.learn, ceiling=batch.ceiling)
 
     def update(self) -> None:
         """Let the method finish the step that `predict` began, and use what is left of the budget."""
@@ -131,20 +133,29 @@ class Engine:
         self._practice_frames, self._counted_updates = 0, self.adapter.updates
         self._views.forget_answers()
 
-    def _ask_method(self, images: Tensor, rows: list[int], answers: Answers, *, unhealthy: int, learn: bool) -> None:
+    def _ask_method(
+        self, images: Tensor, views: Sequence[str], rows: list[int], answers: Answers, *, unhealthy: int, learn: bool
+    ) -> None:
         """The guard comes first, so the batch that gives a collapse away is answered by the frozen model."""
         x = images if len(rows) == len(images) else images[rows]
+        self.adapter.paused = self.paused
         steps = self.adapter.step(x, learn)
         with self.allowance.reserving(unhealthy):
-            output = next(steps)
-        logits, seen = output.logits.detach().cpu(), x if output.images is None else output.images
-        with self.allowance.reserving(len(images)):
-            answers.rollback = self._guard.judge(self.adapter, output, logits, seen)
+            with self.allowance.reserving(len(x) if self.watchdog.watches_closely else 0):
+                output = next(steps)
+            logits = output.logits.detach().cpu()
+            judgement = self._guard.judge(self.adapter, output, logits, x, [views[row] for row in rows])
+        answers.rollback = judgement.rollback
         if answers.rollback:
             self.rollback(strike=True)
-            return
-        self._pending, answers.last_seen = steps if learn else None, seen[-1]
-        answers.fill_from_method(rows, logits, output, self.adapter.updates)
+        else:
+            self._pending, answers.last_seen = (
+                steps if learn else None,
+                (x if output.images is None else output.images)[-1],
+            )
+            answers.fill_from_method(rows, logits, output, self.adapter.updates)
+        if judgement.frozen is not None:
+            answers.fill_from_source([rows[place] for place in judgement.withheld], judgement.frozen)
 
     def _settle(self) -> None:
         self.allowance.settle()

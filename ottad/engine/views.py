@@ -8,6 +8,7 @@ from torch import Tensor
 from ottad.auto import look
 from ottad.engine.answers import Answers, Note
 from ottad.engine.stillness import Stillness, cells_of
+from ottad.model.network import Network
 from ottad.types import Light
 from ottad.watchdog.reliability import Evidence, Reliability
 
@@ -15,9 +16,9 @@ from ottad.watchdog.reliability import Evidence, Reliability
 class Views:
     """`names` are always those of a batch's views, row by row."""
 
-    def __init__(self, classes: int, normal: look.Normal | None) -> None:
-        self._normal = normal
-        self._reliability: dict[str, Reliability] = defaultdict(lambda: Reliability(classes))
+    def __init__(self, model: Network, normal: look.Normal | None) -> None:
+        self._model, self._normal = model, normal
+        self._reliability: dict[str, Reliability] = defaultdict(lambda: Reliability(model.choices))
         self._stillness: dict[str, Stillness] = defaultdict(Stillness)
         self._last: dict[str, tuple[Tensor, Note]] = {}
 
@@ -46,11 +47,11 @@ class Views:
         """Say which answers can't be relied on."""
         unproved = [row for row, note in enumerate(answers.notes) if note.proved is None and not note.reused]
         lights = dict(zip(unproved, self._lights(images[unproved]), strict=True)) if unproved else {}
-        scores, tops = (column.tolist() for column in answers.logits.softmax(1).max(1))
+        tops, scores = self._model.verdicts(answers.logits)
         for row, (name, note) in enumerate(zip(names, answers.notes, strict=True)):
             reliability = self._reliability[name]
             evidence = Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved)
-            doubt = reliability.last_doubt if note.reused else reliability.doubt(evidence)
+            doubt = reliability.last_doubt if note.reused and note.health != "hung" else reliability.doubt(evidence)
             answers.notes[row] = note._replace(doubt=doubt)
             self._last[name] = answers.logits[row], answers.notes[row]
 

@@ -13,7 +13,7 @@ class Source(Adapter):
     """The frozen model."""
 
     trains, statistics = "none", STORED
-    reuses = True
+    reuses, needs_softmax = True, False
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         yield Output(self.model(x).logits, frozen=True)
@@ -23,7 +23,7 @@ class Norm(Adapter):
     """BatchNorm uses `mix` of the batch's own statistics. Other models stay frozen."""
 
     paper = "Schneider et al. 2020"
-    trains = "none"
+    trains, needs_softmax = "none", False
     mix: Fraction = 1.0
 
     def step(self, x: Tensor, learn: bool) -> Steps:

@@ -8,6 +8,7 @@ from ottad.adapt.adapter import Adapter, Output, Steps
 from ottad.adapt.heads import EnsembleHeads
 from ottad.adapt.memory import Supports, nearest
 from ottad.config.schema import Count
+from ottad.errors import UsageError
 from ottad.model.norms import STORED
 
 
@@ -20,6 +21,10 @@ class T3a(Adapter):
     supports: Count = 20
 
     def setup(self) -> None:
+        if not self.model.has_plain_head:
+            raise UsageError(
+                f"`adapt.method`: `{self.config.method}` stands in for one linear head, and {self.model.name} has more"
+            )
         self.bank = Supports(*self.model.head(), self.supports)
 
     def reserved_bytes(self) -> int:

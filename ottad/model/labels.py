@@ -7,27 +7,33 @@ from pathlib import Path
 from typing import Any
 
 from timm.data import ImageNetInfo, infer_imagenet_subset
-from torch import nn
 
 from ottad.config import tables, yaml_text
 from ottad.errors import UsageError
 
 _HEADERS = ("index", "id"), ("name", "label", "class")
-_NUMBERED = re.compile(r"(\d+)\s*[:.)=\s]\s*(\S.*)")
+_NUMBERED = re.compile(r"(\d+)\s*(?P<mark>[:.)=](?!\d)|\s)\s*(\S.*)")
+IMAGENET = "imagenet"
+"""In place of a labels file."""
 
 
-def class_names(net: nn.Module, classes: int, file: Path | None = None) -> list[list[str]]:
+def class_names(net: Any, file: Path | None = None) -> list[list[str]]:
     """For each class, the name to publish, then the others that it answers to."""
-    config: dict[str, Any] = getattr(net, "pretrained_cfg", {})
-    if file:
-        return [[name] for name in read_labels(file, classes)]
-    if own := config.get("label_names"):
-        return [[name] for name in _counted(_in_order(own, "the model's label_names"), classes, "the model's config")]
-    if subset := infer_imagenet_subset({"num_classes": classes}):
+    outputs = net.num_classes
+    asked = file is not None and file.name == IMAGENET and not file.exists()
+    if file and not asked:
+        return [[name] for name in read_labels(file, outputs)]
+    if not asked and (own := getattr(net, "pretrained_cfg", {}).get("label_names")):
+        return [[name] for name in _counted(_in_order(own, "the model's label_names"), outputs, "the model's config")]
+    if subset := infer_imagenet_subset({"num_classes": outputs}):
         info = ImageNetInfo(subset)
-        full = [info.index_to_description(i) for i in range(classes)]
+        if not (asked or getattr(net, "has_timms_head", False)):
+            return [[str(index), wnid] for index, wnid in enumerate(info.label_names())]
+        full = [info.index_to_description(i) for i in range(outputs)]
         return [[*text.split(", "), text, wnid] for text, wnid in zip(full, info.label_names(), strict=True)]
-    return [[str(index)] for index in range(classes)]
+    if asked:
+        raise UsageError(f"`model.labels`: no ImageNet has the head's {outputs} classes")
+    return [[str(index)] for index in range(max(outputs, 2))]
 
 
 def read_labels(path: Path, classes: int) -> list[str]:
@@ -45,6 +51,9 @@ def read_labels(path: Path, classes: int) -> list[str]:
 
 
 def _counted(names: list[str], classes: int, origin: object) -> list[str]:
+    """One logit tells two classes apart, and a single name is that of the second."""
+    if classes == 1 and len(names) in (1, 2):
+        return names if len(names) == 2 else [f"not {names[0]}", names[0]]
     if len(names) != classes:
         raise UsageError(
             f"{origin} has {len(names)} labels, but the model's head has {classes} classes; "
@@ -59,10 +68,19 @@ def _in_order(data: Any, origin: object) -> list[str]:
         for wrapper in ("label_names", "id2label", "labels", "names", "classes", "class_to_idx"):
             if isinstance(data.get(wrapper), list | dict):
                 return _in_order(data[wrapper], origin)
-        return _by_index([(str(key), str(value)) for key, value in data.items()], origin)
-    if not isinstance(data, list) or any(isinstance(name, list | dict) for name in data):
+        pairs = [(_name(key, origin), _name(value, origin)) for key, value in data.items()]
+        # Names may be numbers too, as in torchvision's `class_to_idx`, where only the indexes are unquoted.
+        name_first = all(isinstance(key, str) and isinstance(value, int) for key, value in data.items())
+        return _by_index([pair[::-1] for pair in pairs] if name_first else pairs, origin)
+    if not isinstance(data, list):
         raise UsageError(f"{origin} should hold a list of names, or a mapping between names and indexes")
-    return [str(name) for name in data]
+    return [_name(name, origin) for name in data]
+
+
+def _name(value: Any, origin: object) -> str:
+    if value is None or isinstance(value, list | dict) or not str(value).strip():
+        raise UsageError(f"{origin} has {json.dumps(value)[:40]} where a class's name or index should be")
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _by_index(pairs: list[tuple[str, str]], origin: object) -> list[str]:
@@ -89,7 +107,7 @@ def _from_lines(text: str, path: Path, classes: int) -> list[str]:
     lines = [line.strip() for line in text.splitlines() if line.strip(tables.DELIMITERS + " ")]
     for delimiter in tables.DELIMITERS:
         table = [[cell for cell in row if cell] for row in _index_and_name(tables.rows(text, delimiter, path))]
-        if len(table) == 1 and len(table[0]) == classes:
+        if len(table) == 1 and len(table[0]) == max(classes, 2):
             return table[0]
         pairs = [(row[0], row[1]) for row in table if len(row) == 2 and any(cell.isdecimal() for cell in row)]
         if len(pairs) >= max(2, len(table) - 3):
@@ -97,5 +115,10 @@ def _from_lines(text: str, path: Path, classes: int) -> list[str]:
     if len(numbered := [match for line in lines if (match := _NUMBERED.fullmatch(line))]) == len(lines):
         indexes = sorted(int(match[1]) for match in numbered)
         if indexes == list(range(len(lines))):
-            return _by_index([(match[1], match[2]) for match in numbered], path)
+            if any(match["mark"].isspace() for match in numbered):
+                raise UsageError(
+                    f"{path} is ambiguous: in `{lines[0][:80]}`, the number may be an index or part of the name. "
+                    f"Put an index and a comma before each name, as in `0,{lines[0][:80]}`"
+                )
+            return _by_index([(match[1], match[3]) for match in numbered], path)
     return [line.strip(tables.DELIMITERS + '"') for line in lines]

@@ -1,14 +1,14 @@
 """From a model's name or checkpoint to a timm network that has all its trained weights."""
 
 import argparse
-import json
 import pickle
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
-from safetensors import SafetensorError
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from timm.models import load_model_config_from_hf, parse_model_name
 from timm.models._hub import load_model_config_from_path
@@ -31,6 +31,8 @@ def load_network(config: ModelConfig) -> nn.Module:
         _check_name(name, pretrained=config.checkpoint is None)
     try:
         net = _create(config, source, name)
+    except KeyError as error:
+        raise UsageError(f"{config.name} is not a timm model: its config.json has no {error}") from None
     except OSError as error:
         raise OttadError(
             f"can't fetch {config.name}: {str(error).splitlines()[0]}\n"
@@ -40,7 +42,24 @@ def load_network(config: ModelConfig) -> nn.Module:
         net.pretrained_cfg["input_size"] = (3, config.input_size, config.input_size)
     if not net.num_classes:
         raise UsageError(f"{config.name} has no classifier; choose a `model.name` whose tag has one")
+    net.has_timms_head = config.checkpoint is None and (source is None or config.name.startswith("hf-hub:timm/"))
     return net
+
+
+def has_timms_head(net: Any) -> bool:
+    """For a network that someone else loaded: whether its head is that of the download that it names."""
+    about = getattr(net, "pretrained_cfg", {})
+    file = about.get("hf_hub_id") and try_to_load_from_cache(about["hf_hub_id"], "model.safetensors")
+    name, ours = _head_weight(net), net.state_dict()
+    if not isinstance(file, str) or name not in ours:
+        return False
+    with safe_open(file, "pt") as published:
+        return name in published.keys() and torch.equal(published.get_tensor(name), ours[name].cpu())  # noqa: SIM118
+
+
+def _head_weight(net: Any) -> str:
+    head = getattr(net, "pretrained_cfg", {}).get("classifier") or ""
+    return f"{head if isinstance(head, str) else head[0]}.weight"
 
 
 def _check_name(name: str, *, pretrained: bool) -> None:
@@ -67,10 +86,9 @@ def _create(config: ModelConfig, source: str | None, name: str) -> Any:
     try:
         with torch.device("meta"):
             sketch = timm.create_model(config.name, **arguments)
-    except (OSError, KeyError, RuntimeError, json.JSONDecodeError) as error:
+    except (OSError, RuntimeError, TypeError, ValueError, AssertionError) as error:
         raise UsageError(f"timm can't build {config.name}: {error!r}") from None
-    head = sketch.pretrained_cfg.get("classifier") or ""
-    head_weight = weights.get(f"{head if isinstance(head, str) else head[0]}.weight")
+    head_weight = weights.get(_head_weight(sketch))
     if source is None and head_weight is not None:
         arguments["num_classes"] = len(head_weight)
     net = _built(config.name, arguments, pretrained=False)

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.data import resolve_model_data_config
 from torch import Tensor, nn
+from torch.nn import functional
 from torchvision.transforms.functional import rgb_to_grayscale
 
 from ottad.config.schema import ModelConfig
+from ottad.errors import UsageError
 from ottad.model import norms, runtime
 from ottad.model.labels import class_names
-from ottad.types import InputSpec, Pixels
+from ottad.model.preprocessing import settle_preprocessing
+from ottad.types import Pixels
 
 Weights = dict[str, Tensor]
 
@@ -28,13 +30,14 @@ class Network:
         self.net = net.eval().requires_grad_(False).to(self.device, memory_format=torch.channels_last)
         self.source: Weights = {**dict(net.named_parameters()), **dict(net.named_buffers())}
         self.statistic_names = norms.statistic_names(net)
-        self.aliases = class_names(net, net.num_classes, config.labels)
+        self.one_logit = net.num_classes == 1
+        self.multi_label = config.scores == "sigmoid" and not self.one_logit
+        self.aliases = class_names(net, config.labels)
         self.kept_classes: Tensor | slice = slice(None)
 
-        data = resolve_model_data_config(net)
-        self.channels, height, width = data["input_size"]
-        self.input = InputSpec(height, width, data["crop_pct"], data["crop_mode"], data["interpolation"])
-        mean, std = (torch.tensor(data[name], device=self.device).view(-1, 1, 1) for name in ("mean", "std"))
+        self.input, self.channels, *moments = settle_preprocessing(net, config)
+        self._overrides = config.model_dump(include={"mean", "std", "scores"}, exclude_defaults=True)
+        mean, std = (torch.tensor(each, device=self.device).view(-1, 1, 1) for each in moments)
         self._scale, self._shift = 1 / std, -mean / std
 
     @property
@@ -43,8 +46,8 @@ class Network:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the weights themselves, wherever they were loaded from."""
-        digest = hashlib.sha256(f"{self.input.height}x{self.input.width}".encode())
+        """Names the weights themselves, wherever they were loaded from, and how the user has them read."""
+        digest = hashlib.sha256(f"{self.input.height}x{self.input.width}{self._overrides or ''}".encode())
         for _, parameter in sorted(self.net.named_parameters()):
             digest.update(parameter.cpu().contiguous().numpy())
         return digest.hexdigest()[:16]
@@ -59,7 +62,27 @@ class Network:
         layer = classifier(self.net)
         weight = layer.weight.flatten(1)
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
-        return weight[self.kept_classes], bias[self.kept_classes]
+        return self.by_class(weight.T).T, self.by_class(bias)
+
+    def by_class(self, outputs: Tensor) -> Tensor:
+        """A column for each class. Beside a zero, one logit's softmax is its sigmoid."""
+        return functional.pad(outputs, (1, 0)) if self.one_logit else outputs[..., self.kept_classes]
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multi_label else logits.softmax(1)
+
+    def verdicts(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        """Each frame's answer as a number, and its probability. A set of labels is as sure as its closest call."""
+        if self.multi_label:
+            answers = [hash(tuple(present)) for present in (logits > 0).tolist()]
+            return answers, logits.abs().amin(1).sigmoid().tolist()
+        scores, classes = logits.softmax(1).max(1)
+        return classes.tolist(), scores.tolist()
+
+    @property
+    def choices(self) -> int:
+        """How many answers a verdict's probability is shared between."""
+        return 2 if self.multi_label else self.classes
 
     def to_images(self, pixels: Sequence[Pixels]) -> Tensor:
         """(B, 3, H, W) in [0, 1] on the device, sent there as bytes in one copy."""
@@ -83,4 +106,6 @@ def classifier(net: Any) -> nn.Linear | nn.Conv2d:
     """The layer that gives the logits. Of two heads, it is the first one's."""
     head = net.get_classifier()
     layers = (head[0] if isinstance(head, tuple) else head).modules()
-    return [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1]
+    if not (linear := [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)]):
+        raise UsageError(f"{type(net).__name__} has no linear classifier, so its output isn't a score for each class")
+    return linear[-1]

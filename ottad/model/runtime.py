@@ -54,11 +54,17 @@ def release_memory() -> None:
 
 
 def used_bytes(device: torch.device, children: Iterable[int] = ()) -> int:
-    total = psutil.Process().memory_info().rss + gpu_bytes(device)
+    """An integrated GPU's memory is part of the process's own."""
+    own, on_gpu = psutil.Process().memory_info().rss, gpu_bytes(device)
+    total = max(own, on_gpu) if _is_integrated(device) else own + on_gpu
     for pid in children:
         with suppress(psutil.Error):
             total += psutil.Process(pid).memory_info().rss
     return total
+
+
+def _is_integrated(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
 def gpu_bytes(device: torch.device) -> int:
@@ -67,7 +73,7 @@ def gpu_bytes(device: torch.device) -> int:
 
 def free_gpu_bytes(device: torch.device) -> float:
     """An integrated GPU draws on the system's memory, and has no limit of its own."""
-    if device.type != "cuda" or torch.cuda.get_device_properties(device).is_integrated:
+    if device.type != "cuda" or _is_integrated(device):
         return math.inf
     return torch.cuda.mem_get_info(device)[0]
 

@@ -11,6 +11,7 @@ from ottad.backends.backbone import Backbone
 from ottad.config.feeds import Feed, choose_feed
 from ottad.config.schema import Config, ReplayConfig
 from ottad.errors import UsageError, suggest
+from ottad.files import as_text
 from ottad.replay.corrupt import corrupted
 from ottad.replay.layouts import read_dataset
 from ottad.replay.protocols import Stream
@@ -18,6 +19,7 @@ from ottad.replay.samples import Dataset, Labels
 from ottad.replay.spans import LabelledVideo, names_videos, read_videos
 from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
+from ottad.stream.opening import Opening
 from ottad.stream.splitter import Shot, Splitter, cutters_of
 from ottad.stream.video import VideoProcess
 from ottad.types import FEW_CLASSES, Frame
@@ -63,7 +65,7 @@ class Pictures(Footage):
                 raise UsageError(f"{sample.where}: {error}") from None
             labels = [sample.regions.get(frame.region) if sample.regions else sample.label for frame in frames]
             places = enumerate(labels, row * len(frames))
-            yield Take(frames, [Truth(label, domain, (part, place)) for place, label in places], opens)
+            yield Take(frames, [Truth(label, as_text(domain), (part, place)) for place, label in places], opens)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Videos(Footage):
     def takes(self) -> Iterator[Take]:
         for part, video in enumerate(self.videos):
             try:
-                with closing(VideoProcess(str(video.path), self.cutters, max_fps=self.max_fps)) as decoder:
+                with closing(VideoProcess(Opening(str(video.path)), self.cutters, max_fps=self.max_fps)) as decoder:
                     shots = (item for item in decoder if isinstance(item, Shot))
                     for row, shot in enumerate(islice(shots, self.limit)):
                         yield Take(shot.frames, [*_truths(video, shot, part, row)], time_s=shot.time_s)
@@ -86,7 +88,7 @@ class Videos(Footage):
 def _truths(video: LabelledVideo, shot: Shot, part: int, row: int) -> Iterator[Truth]:
     for place, frame in enumerate(shot.frames, row * len(shot.frames)):
         span = video.at(frame.region if frame.region in video.spans else WHOLE, shot.time_s)
-        yield Truth(span.label if span else None, (span and span.domain) or video.path.stem, (part, place))
+        yield Truth(span.label if span else None, (span and span.domain) or as_text(video.path.stem), (part, place))
 
 
 def feed_for(config: Config) -> Feed:

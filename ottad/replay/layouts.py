@@ -42,13 +42,14 @@ def read_dataset(data: Path, model: Backbone) -> Dataset:
         domains = [Domain(folder.name, cache(partial(_imagenet_c, folder, labels))) for folder in corrupted]
         return Dataset(domains, severities=True)
     if folders and not labels.knows(f.name for f in folders) and all(map(_holds_only_folders, folders)):
-        warehouse = {each.name for each in _folders(folders[0])} >= set(CIFAR_10) - {"automobile"}
-        return Dataset([fixed(folder.name, _class_folders(folder, labels)) for folder in folders], benchmark=warehouse)
+        warehouse = {*_published_names(folders[0], labels).values()} >= {*CIFAR_10}
+        album = images.Album()
+        return Dataset([fixed(each.name, _class_folders(each, labels, album)) for each in folders], benchmark=warehouse)
     imagenet = len(folders) >= 200 and all(_WNID.fullmatch(folder.name) for folder in folders)
     if imagenet and len(folders) == 200 and model.classes == 1000:
         model.keep_classes(sorted(labels.index(folder.name, str(folder)) for folder in folders))
         labels = Labels(model.aliases)
-    return Dataset([fixed(data.resolve().name, _class_folders(data, labels))], benchmark=imagenet)
+    return Dataset([fixed(data.resolve().name, _class_folders(data, labels, images.Album()))], benchmark=imagenet)
 
 
 def _folders(parent: Path) -> list[Path]:
@@ -59,17 +60,26 @@ def _holds_only_folders(folder: Path) -> bool:
     return bool(_folders(folder)) and not any(p.suffix.lower() in images.SUFFIXES for p in images.visible(folder))
 
 
-def _class_folders(parent: Path, labels: Labels) -> list[Sample]:
+def _published_names(parent: Path, labels: Labels) -> dict[Path, str]:
+    """What CIFAR-10-Warehouse means by each folder. Its numbers are in CIFAR-10's order, not the model's."""
+    folders = _folders(parent)
+    numbers = [int(folder.name) for folder in folders if folder.name.isdecimal()]
+    counts_ten = len(folders) == len(CIFAR_10) and numbers in ([*range(10)], [*range(1, 11)])
+    if counts_ten and (labels.knows(CIFAR_10) or (labels.unnamed and "cifar" in str(parent.absolute()).lower())):
+        return dict(zip(folders, CIFAR_10, strict=True))
+    names = {folder: re.sub(r"^\d+[\W_]+", "", folder.name.lower()) for folder in folders}
+    return {folder: _AUTOMOBILES.get(name, name) for folder, name in names.items()}
+
+
+def _class_folders(parent: Path, labels: Labels, album: images.Album) -> list[Sample]:
     samples = []
-    for folder in _folders(parent):
+    for folder, published in _published_names(parent, labels).items():
         name = folder.name
-        if not labels.knows([name]):  # CIFAR-10-Warehouse's names, for a model with CIFAR-10's labels or with none
-            name = _AUTOMOBILES.get(name, name)
-            unnamed = labels.count == len(CIFAR_10) and labels.knows(map(str, range(labels.count)))
-            name = str(CIFAR_10.index(name)) if unnamed and name in CIFAR_10 else name
+        if published in CIFAR_10 and (name.isdecimal() or not labels.knows([name])):
+            name = str(CIFAR_10.index(published)) if labels.unnamed and labels.count == len(CIFAR_10) else published
         if files := images.files_under(folder):
             label = labels.index(name, str(folder))
-            samples += [Sample(label, partial(images.read_image, file), str(file), file.name) for file in files]
+            samples += [Sample(label, album.add(file), str(file), file.name) for file in files]
     if not samples:
         raise UsageError(f"{parent} has no class folders with images, and is not a benchmark's layout")
     return samples
@@ -78,7 +88,7 @@ def _class_folders(parent: Path, labels: Labels) -> list[Sample]:
 def _imagenet_c(folder: Path, labels: Labels, severity: int) -> list[Sample]:
     if not (folder / str(severity)).is_dir():
         raise UsageError(f"{folder} has no severity {severity}")
-    return _class_folders(folder / str(severity), labels)
+    return _class_folders(folder / str(severity), labels, images.Album())
 
 
 def _array(path: Path) -> Any:
@@ -128,11 +138,11 @@ def _domainnet(lists: Sequence[Path], labels: Labels, spec: InputSpec) -> Datase
         return resized[top : top + spec.height, left : left + spec.width]
 
     def read(file: Path, _: int) -> list[Sample]:
-        samples = []
+        samples, album = [], images.Album()
         for line, text in enumerate(tables.read_text(file, LIMIT_MB).splitlines(), 1):
             if text.strip():
                 (name, _space, label), where = text.strip().rpartition(" "), f"{file}, row {line}"
-                sample = image_sample(file.parent, name, labels.index(label, where), where)
+                sample = image_sample(album, file.parent, name, labels.index(label, where), where)
                 samples.append(sample._replace(load=partial(squashed, sample.load)))
         return samples
 

@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from ottad.config import tables
 from ottad.errors import UsageError
 from ottad.replay.samples import Dataset, Labels, Sample, fixed
-from ottad.stream.images import read_image
+from ottad.stream.images import Album
 
 LIMIT_MB = 200
 _TITLE_ROWS = 20
@@ -56,15 +55,16 @@ def read_manifest(path: Path, labels: Labels) -> Dataset:
     entries: list[tuple[str, Sample]] = []
     pictures: dict[tuple[str, int], dict[str, int | None]] = {}
     seen: Counter[tuple[str, str]] = Counter()
+    album = Album()
     for row in read_rows(path):
         label = labels.index(row.label, row.where) if row.label else None
         if not row.region:
-            entries.append((row.domain or "all", image_sample(path.parent, row.path, label, row.where)))
+            entries.append((row.domain or "all", image_sample(album, path.parent, row.path, label, row.where)))
             continue
         seen[row.path, row.region] += 1
         if (key := (row.path, seen[row.path, row.region])) not in pictures:
             pictures[key] = {}
-            sample = image_sample(path.parent, row.path, None, row.where)
+            sample = image_sample(album, path.parent, row.path, None, row.where)
             entries.append((row.domain or "all", sample._replace(regions=pictures[key])))
         pictures[key][row.region] = label
     runs = groupby(entries, key=lambda entry: entry[0])
@@ -75,11 +75,11 @@ def file_beside(folder: Path, name: str) -> Path:
     return folder / name.replace("\\", "/")
 
 
-def image_sample(folder: Path, name: str, label: int | None, where: str) -> Sample:
+def image_sample(album: Album, folder: Path, name: str, label: int | None, where: str) -> Sample:
     file = file_beside(folder, name)
     if not os.path.isfile(file):  # noqa: PTH113 (unlike Path's, it takes names that are too long)
         raise UsageError(f"{where}: there is no image `{name[:200]}`")
-    return Sample(label, partial(read_image, file), f"{where}: {name}", name=file.name)
+    return Sample(label, album.add(file), f"{where}: {name}", name=file.name)
 
 
 def _find_header(text: str, path: Path, needed: tuple[str, ...]) -> tuple[str, int, list[str]]:

@@ -9,9 +9,9 @@ from ottad.budget.queues import Plan
 from ottad.budget.scheduler import Batch, Scheduler
 from ottad.config.schema import BudgetConfig
 from ottad.replay.footage import Take, Truth
+from ottad.stream.splitter import UNHURRIED_FPS
 from ottad.types import Frame
 
-UNHURRIED_FPS = 5.0
 _FEED = "replay"
 _TICK_S = 1e-9
 
@@ -43,7 +43,7 @@ def cued(takes: Iterable[tuple[int, Take]], fps: float | None) -> Iterator[Cued]
 
 def in_full_batches(shots: Iterable[Cued], size: int, serve: Serve) -> None:
     def run(pairs: Cued) -> None:
-        serve(Batch(_FEED, [frame for frame, _ in pairs], learn=True, ceiling_flops=inf), [cue for _, cue in pairs])
+        serve(Batch(_FEED, [frame for frame, _ in pairs], learn=True), [cue for _, cue in pairs])
 
     waiting: Cued = []
     for frame, cue in (pair for shot in shots for pair in shot):
@@ -61,7 +61,9 @@ class Camera:
     def __init__(self, budget: BudgetConfig, plan: Plan, views: int, *, timed: bool) -> None:
         self._now, self._timed = 0.0, timed
         self._scheduler = Scheduler(budget, lambda: self._now)
-        self._scheduler.add(_FEED, plan if timed else replace(plan, seconds_per_flop=0), live=True, views=views)
+        self._scheduler.add(
+            _FEED, plan if timed else replace(plan, seconds_per_flop=0, launch_s=0), live=True, views=views
+        )
         self._queue = self._scheduler.queues[_FEED]
         self._cues: dict[tuple[int, str], Cue] = {}
 

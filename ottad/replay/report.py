@@ -6,10 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ottad.files import as_text
 from ottad.replay.scores import Result, gain, how_played
 
 _WIDTH, _HEIGHT = 880, 300
-_PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c6d31")
+_PALETTE = ("#0072b2", "#b84d00", "#007a59", "#a8457e", "#8f6400", "#3a5fcd", "#7a5195", "#6b6b1f")
 _SHOWN_AT_FIRST = 4
 
 
@@ -37,23 +38,37 @@ def render(results: list[Result], title: str) -> str:
         for rank, result in enumerate(ranked)
     ]
     _spread_labels(runs)
+    baselines = {(result.model, result.frames, result.source_accuracy): result for result in reversed(ranked)}
+    frozen = [
+        {"result": result, "line": _line(result, "source_accuracy", longest), "y": height_of(result.source_accuracy)}
+        for result in baselines.values()
+    ]
     pages = Environment(loader=PackageLoader("ottad.replay", "."), autoescape=True, undefined=StrictUndefined)
     return pages.get_template("report.html").render(
-        title=title,
+        title=as_text(title),
         played=how_played(ranked[0]),
         width=_WIDTH,
         height=_HEIGHT,
         runs=runs,
-        frozen_line=_line(ranked[0], "source_accuracy", longest),
-        frozen_y=height_of(ranked[0].source_accuracy),
+        frozen=frozen,
+        models=list(dict.fromkeys(result.model for result in results)),
+        by_domain=_by_domain([*baselines.values()], ranked),
         time_axes=([f"{longest * tick / 4:,.0f}" for tick in range(5)], [100, 75, 50, 25, 0]),
         cost_axes=([2**tick for tick in range(octaves + 1)], [f"{high - (high - low) * t / 5:g}" for t in range(6)]),
     )
 
 
+def _by_domain(baselines: list[Result], runs: list[Result]) -> dict[tuple[str, int], list[float | None]]:
+    """For each domain and loop, each frozen model's accuracy and then each run's."""
+    columns = [{(d.name, d.loop): d.source_accuracy for d in result.domains} for result in baselines]
+    columns += [{(d.name, d.loop): d.accuracy for d in result.domains} for result in runs]
+    return {place: [each.get(place) for each in columns] for column in columns for place in column}
+
+
 def _line(result: Result, field: str, longest: int) -> str:
     ends = accumulate(span.frames for span in result.timeline)
     points = [(end - span.frames / 2, getattr(span, field)) for end, span in zip(ends, result.timeline, strict=True)]
+    points = [(0, points[0][1]), *points, (result.frames, points[-1][1])]
     return " ".join(f"{_WIDTH * x / longest:.1f},{_HEIGHT * (1 - y / 100):.1f}" for x, y in points if y is not None)
 
 

@@ -58,6 +58,7 @@ class Labels:
         for index, names in enumerate(aliases):
             for name in names:
                 self._indexes.setdefault(_plain(name), set()).add(index)
+        self.unnamed = all(name == str(index) for index, name in enumerate(self._names))
         self._numeric_names = any(name.isdecimal() and name != str(i) for i, name in enumerate(self._names))
 
     def knows(self, names: Iterable[str]) -> bool:

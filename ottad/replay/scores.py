@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tabulate import tabulate
 
 _POINTS = 200
+_LEAST_SPANS, _SMOOTH_FRAMES = 8, 64
 _MOST_CLASSES_SHOWN = 32
 
 
@@ -102,10 +103,11 @@ class Timeline:
     """At most a fixed number of equal spans: neighbours merge as the stream grows."""
 
     def __init__(self) -> None:
-        self.spans, self._width = [Tally()], 64
+        self.spans, self._width = [Tally()], 1
 
     def current(self) -> Tally:
-        if self.spans[-1].frames == self._width and len(self.spans) == _POINTS:
+        most = _POINTS if self._width >= _SMOOTH_FRAMES else 2 * _LEAST_SPANS
+        if self.spans[-1].frames == self._width and len(self.spans) == most:
             self.spans = [a + b for a, b in zip(self.spans[::2], self.spans[1::2], strict=True)]
             self._width *= 2
         if self.spans[-1].frames == self._width:

@@ -43,7 +43,7 @@ class Scoring:
         self.frames = self._reused = 0
 
     def add(self, frames: list[Frame], cues: list[Cue], answers: Answers, *, by_frozen_model: bool) -> None:
-        best, tops = (column.tolist() for column in answers.logits.softmax(1).max(1))
+        best, tops = (column.tolist() for column in self._model.scores(answers.logits).max(1))
         for answered in map(_Answered, frames, cues, answers.notes, tops, best):
             part, place = answered.cue.truth.identity
             known = self._frozen.setdefault(part, array("i"))

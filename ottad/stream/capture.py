@@ -5,21 +5,22 @@ and has a stderr of its own, where FFmpeg prints both damage reports and passwor
 """
 
 import json
+import math
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import cv2
-import numpy as np
 
 from ottad.config import uris
 from ottad.stream.geometry import Cutter
-from ottad.stream.images import BadMediaError, check_size, decode
+from ottad.stream.images import BadMediaError
+from ottad.stream.opening import RELEASE_S, SLOW_START_S, Opening, Picture
 from ottad.stream.splitter import Shot, Splitter
 from ottad.types import InputSpec
 
@@ -28,9 +29,8 @@ LONGEST_BACKOFF_S = 4.0
 
 class Capture:
     def __init__(self, job: dict[str, Any], parent: Connection) -> None:
-        self.uri, self.parent = job["uri"], parent
-        self.live = uris.is_live(self.uri)
-        self.timeout_ms = int(job["timeout_s"] * 1000)
+        self.opening, self.parent = Opening(**job["opening"]), parent
+        self.live = uris.is_live(self.opening.uri)
         self.gap_s = 1 / job["max_fps"] if job["max_fps"] else 0.0
         cutters = {region: Cutter(InputSpec(**each.pop("spec")), **each) for region, each in job["cutters"].items()}
         self.split = Splitter(cutters, overview=job["overview"])
@@ -39,100 +39,62 @@ class Capture:
     def send(self, header: dict[str, Any], *images: Any) -> None:
         self.parent.send_bytes(b"".join([json.dumps(header).encode(), b"\n", *images]))
 
-    def send_shot(self, shot: Shot, time_s: float, **stamps: float) -> None:
+    def send_shot(self, shot: Shot, **stamps: float) -> None:
         images = [frame.pixels for frame in shot.frames] + ([] if shot.overview is None else [shot.overview])
         about = {"health": [frame.health for frame in shot.frames], "shapes": [image.shape for image in images]}
-        self.send({"time_s": time_s, "stamps": stamps, **about}, *images)
+        self.send({"time_s": shot.time_s, "stamps": stamps, **about}, *images)
 
-    def open(self) -> cv2.VideoCapture:
-        """The back end is always named: with CAP_ANY, OpenCV prints a failed URL."""
-        if self.uri.startswith("gstreamer:"):
-            if not cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER):
-                raise BadMediaError("this OpenCV was built without GStreamer")
-            video = cv2.VideoCapture(self.uri.removeprefix("gstreamer:"), cv2.CAP_GSTREAMER)
-        elif uris.is_device(self.uri):
-            device: Any = int(self.uri) if self.uri.isdecimal() else os.path.realpath(self.uri)
-            video = cv2.VideoCapture(device, cv2.CAP_V4L2 if sys.platform == "linux" else cv2.CAP_ANY)
-        else:
-            limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, self.timeout_ms, cv2.CAP_PROP_READ_TIMEOUT_MSEC, self.timeout_ms]
-            limits = limits if self.live else []
-            # Frame threads would add latency, and take cores from the model.
-            video = cv2.VideoCapture(self.name(), cv2.CAP_FFMPEG, [*limits, cv2.CAP_PROP_N_THREADS, 1])
-        if not video.isOpened():
-            raise BadMediaError("no answer, or access refused" if self.live else "not a video, or a cut or damaged one")
-        video.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-        check_size(int(video.get(cv2.CAP_PROP_FRAME_WIDTH)), int(video.get(cv2.CAP_PROP_FRAME_HEIGHT)))
-        return video
+    def pictures(self) -> Iterator[Picture | None]:
+        """A vendor's OpenCV has an FFmpeg of its own, so PyAV's is loaded only where it is needed."""
+        if uris.is_device(self.opening.uri):
+            from ottad.stream.devices import pictures_of_device
 
-    def name(self) -> str:
-        """OpenCV crashes on a name that isn't UTF-8, so such a file goes by its descriptor."""
-        return self.uri if self.uri.isprintable() else f"/dev/fd/{os.open(self.uri, os.O_RDONLY)}"
+            return pictures_of_device(self.opening)
+        import av.logging
 
-    def play(self, video: cv2.VideoCapture) -> Iterator[float]:
-        """Send frames until there are no more, yielding each one's time in seconds."""
-        due, fps = -1e18, _frame_rate(video)
-        # FFmpeg's colour conversion is up to a grey level darker than a JPEG file's, which matters at night.
-        undecoded = _is_motion_jpeg(video) and self.uri.startswith("http") and video.set(cv2.CAP_PROP_FORMAT, -1)
-        while video.grab():
+        from ottad.stream.decoding import Decoder
+
+        av.logging.restore_default_callback()
+        av.logging.set_libav_level(av.logging.WARNING)
+        return iter(Decoder(self.opening))
+
+    def play(self) -> None:
+        """Send frames until there are no more. A camera that sends only what can't be shown is taken for lost."""
+        due, shown_at = -math.inf, time.monotonic()
+        for picture in self.pictures():
             at, arrived = time.time(), time.monotonic()
-            now = arrived if self.live else video.get(cv2.CAP_PROP_POS_MSEC) / 1000 or self.index / fps
-            if now >= due - 1e-4:
+            now = picture.time_s if picture and not self.live else arrived
+            wanted = picture is not None and now >= due - 1e-4
+            if picture and wanted and (pixels := picture.pixels()) is not None:
                 due = (due if now - due < self.gap_s else now) + self.gap_s
-                retrieved, data = video.retrieve()
-                if not retrieved:
-                    raise BadMediaError(f"frame {self.index} can't be decoded")
-                if shot := self.cut_jpeg(data.tobytes()) if undecoded else self.split(np.asarray(data), bgr=True):
-                    self.send_shot(shot, now, index=self.index, captured_at=at, arrived=arrived)
+                self.send_shot(self.split(pixels, now), index=self.index, captured_at=at, arrived=arrived)
+                shown_at = arrived
             elif self.live:
+                if arrived - shown_at > self.gap_s + self.opening.timeout_s + SLOW_START_S:
+                    raise BadMediaError("nothing that it sends can be decoded")
                 self.send({})
-            self.index += 1
-            yield now
-
-    def cut_jpeg(self, data: bytes) -> Shot | None:
-        """A damaged picture is passed over. If nothing else comes, the parent takes the camera for lost."""
-        try:
-            return self.split(decode(data))
-        except BadMediaError:
-            return None
-
-    def play_file(self) -> None:
-        video = self.open()
-        end_s = max(self.play(video), default=None)
-        if end_s is None:
-            raise BadMediaError("has no frames")
-        # Other containers' cuts show in FFmpeg's log, and their frame counts are only estimates.
-        with Path(self.uri).open("rb") as file:
-            promised = video.get(cv2.CAP_PROP_FRAME_COUNT) if file.read(4) == b"RIFF" else 0
-        if max(self.index, round(end_s * _frame_rate(video)) + 1) < promised:
-            raise BadMediaError(f"cut: it ends after {self.index} of {promised:.0f} frames")
+            self.index += picture is not None
 
     def play_forever(self) -> None:
         backoff_s = 0.25
         while True:
+            first, reason = self.index, "the stream ended or fell silent"
+            self.send({"opening": True})
             try:
-                video = self.open()
-                frames = sum(1 for _ in self.play(video))
-                self.send({"lost": "the stream ended or fell silent"})
-                video.release()
-                backoff_s = 0.25 if frames > 100 else backoff_s
+                self.play()
             except BadMediaError as error:
-                self.send({"lost": str(error)})
+                reason = str(error)
+            self.send({"lost": reason})
+            backoff_s = 0.25 if self.index - first > 100 else backoff_s
             time.sleep(backoff_s)
-            self.send({})
             backoff_s = min(2 * backoff_s, LONGEST_BACKOFF_S)
 
 
-def _is_motion_jpeg(video: cv2.VideoCapture) -> bool:
-    return int(video.get(cv2.CAP_PROP_FOURCC)).to_bytes(8, "little", signed=True).upper().startswith(b"MJP")
-
-
-def _frame_rate(video: cv2.VideoCapture) -> float:
-    fps = video.get(cv2.CAP_PROP_FPS)
-    return fps if 0.01 <= fps <= 1000 else 25.0
-
-
 def _exit_with_parent() -> None:
+    """The main thread has a moment to release its device."""
     os.read(0, 1)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+    time.sleep(RELEASE_S)
     os._exit(0)
 
 
@@ -140,9 +102,11 @@ def main() -> None:
     """The job comes on stdin, so that no password shows among the process's arguments."""
     cv2.setNumThreads(1)
     capture = Capture(json.loads(sys.stdin.buffer.readline()), Connection(int(sys.argv[1]), readable=False))
+    if uris.is_device(capture.opening.uri):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        capture.play_forever() if capture.live else capture.play_file()
+        capture.play_forever() if capture.live else capture.play()
     except BadMediaError as error:
         capture.send({"end": str(error)})
     else:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ottad.types import InputSpec, Pixels
-from ottad.views import Box
+from ottad.views import ALL_OF_IT, Box
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,26 @@ class Cutter:
     roi: Box | None = None
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        pixels = np.rot90(pixels, -self.rotate // 90)
-        if self.roi:
-            pixels = pixels[_span(*self.roi[1::2], pixels.shape[0]), _span(*self.roi[::2], pixels.shape[1])]
+        pixels = self.view_of(pixels)
         if pixels.shape[:2] == (self.spec.height, self.spec.width):
             return np.ascontiguousarray(pixels)
         return self._resize(pixels)
+
+    def view_of(self, pixels: Pixels) -> Pixels:
+        pixels = np.rot90(pixels, -self.rotate // 90)
+        if self.roi:
+            return pixels[_span(*self.roi[1::2], pixels.shape[0]), _span(*self.roi[::2], pixels.shape[1])]
+        return pixels
+
+    def kept(self, height: int, width: int) -> Box:
+        """What the model sees of an upright picture of this size."""
+        spec, (left, top, across, down) = self.spec, self.roi or ALL_OF_IT
+        shares = np.array([spec.width / (width * across), spec.height / (height * down)])
+        if np.allclose(shares, 1):
+            return left, top, across, down
+        shares /= {"squash": shares, "border": shares.min()}.get(spec.crop_mode, shares.max())
+        wide, high = (np.minimum(shares * min(spec.crop_pct, 1), 1) * (across, down)).tolist()
+        return left + (across - wide) / 2, top + (down - high) / 2, wide, high
 
     def _resize(self, pixels: Pixels) -> Pixels:
         """Only what the crop keeps is resized. Whole factors go through OpenCV, which is far faster at them."""

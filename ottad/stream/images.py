@@ -1,7 +1,11 @@
 """Image files and folders."""
 
 import io
+import logging
 import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +18,15 @@ from ottad.types import Pixels
 
 MAX_PIXELS = 50_000_000
 MAX_FILE_BYTES = 256_000_000
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif"}
-)
+_UNREADABLE = frozenset({".heic", ".heif", ".hif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".exr"})
+SUFFIXES = _UNREADABLE | {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif", ".gif", ".jp2"
+}  # fmt: skip
+"""Of pictures, so that one which can't be read is named and not passed over."""
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mkv", ".mov", ".avi", ".webm", ".ts", ".mpg", ".mpeg", ".mjpeg", ".wmv"})
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+log = logging.getLogger(__name__)
 
 
 class BadMediaError(Exception):
@@ -33,12 +40,16 @@ def visible(folder: Path) -> list[Path]:
 
 
 def files_under(folder: Path, suffixes: frozenset[str] = SUFFIXES) -> list[Path]:
-    files = []
+    files, left_out = [], []
     for path in visible(folder):
-        if path.is_dir():
-            files += [] if path.is_symlink() else files_under(path, suffixes)
+        if path.is_dir() and not path.is_symlink():
+            files += files_under(path, suffixes)
         elif path.suffix.lower() in suffixes:
             files.append(path)
+        elif path.is_dir() or path.suffix.lower() in VIDEO_SUFFIXES:
+            left_out.append(path)
+    if left_out:
+        log.warning("leaving out %d videos or links to folders, such as %s", len(left_out), left_out[0])
     return files
 
 
@@ -47,18 +58,51 @@ def check_size(width: int, height: int) -> None:
         raise BadMediaError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels")
 
 
-def read_image(path: Path) -> Pixels:
-    """Bytes are read here, not by OpenCV, which crashes on some names and passes cut JPEGs."""
+class Album:
+    """Images from one sensor. It may store 10, 12 or 14 bits in 16, so the brightest of them all sets their scale."""
+
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self._files = list(files)
+
+    def add(self, file: Path) -> Callable[[], Pixels]:
+        """A way to read it, once all have been added."""
+        self._files.append(file)
+        return partial(self.read, file)
+
+    def read(self, file: Path) -> Pixels:
+        pixels = _decode(_contents(file))
+        return pixels if pixels.dtype == np.uint8 else _eight_bit(pixels, max(self._bits, _bits(pixels)))
+
+    @cached_property
+    def _bits(self) -> int:
+        bits = 8
+        for file in self._files:
+            with suppress(BadMediaError):
+                if bits < 16 and file.suffix.lower() not in (".jpg", ".jpeg"):
+                    bits = max(bits, _bits(_decode(_contents(file))))
+        return bits
+
+
+def decode(data: bytes) -> Pixels:
+    """One picture on its own, as 8-bit RGB."""
+    pixels = _decode(data)
+    return pixels if pixels.dtype == np.uint8 else _eight_bit(pixels, _bits(pixels))
+
+
+def _contents(file: Path) -> bytes:
+    """Read here, not by OpenCV, which crashes on some names and passes cut JPEGs."""
+    if file.suffix.lower() in _UNREADABLE:
+        raise BadMediaError(f"{file.suffix[1:].upper()} images aren't read; convert it to JPEG or PNG")
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if file.stat().st_size > MAX_FILE_BYTES:
             raise BadMediaError(f"over the limit of {MAX_FILE_BYTES // 10**6} MB")
-        return decode(path.read_bytes())
+        return file.read_bytes()
     except OSError as error:
         raise BadMediaError(error.strerror) from None
 
 
-def decode(data: bytes) -> Pixels:
-    """Upright 8-bit RGB, with anything transparent flattened onto white."""
+def _decode(data: bytes) -> Any:
+    """Upright RGB in 8 or 16 bits, with anything transparent flattened onto white."""
     try:
         with Image.open(io.BytesIO(data)) as header:
             check_size(*header.size)
@@ -72,14 +116,15 @@ def decode(data: bytes) -> Pixels:
         pixels = None
     if pixels is None:
         raise BadMediaError("not an image, or a cut or damaged one")
-    return np.asarray(cv2.cvtColor(_eight_bit(pixels), cv2.COLOR_BGR2RGB), np.uint8)
-
-
-def _eight_bit(pixels: Any) -> Any:
-    """Cameras store 10, 12 or 14 bits in 16 without scaling them, so the brightest value sets the depth."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    if pixels.dtype != np.uint16:
+    if pixels.dtype not in (np.uint8, np.uint16):
         raise BadMediaError(f"has {pixels.dtype} pixels; save it with 8 or 16 bits")
-    bits = next(bits for bits in (8, 10, 12, 14, 16) if pixels.max() < 2**bits)
-    return cv2.convertScaleAbs(pixels, alpha=255 / (2**bits - 1))
+    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+
+
+def _bits(pixels: Any) -> int:
+    brightest = int(pixels.max())
+    return next(bits for bits in (8, 10, 12, 14, 16) if brightest < 2**bits)
+
+
+def _eight_bit(pixels: Any, bits: int) -> Pixels:
+    return np.asarray(cv2.convertScaleAbs(pixels, alpha=255 / (2**bits - 1)), np.uint8)

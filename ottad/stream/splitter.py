@@ -2,21 +2,26 @@
 
 import math
 import time
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck
 from ottad.types import Frame, InputSpec, Pixels
+from ottad.views import WHOLE
 
 if TYPE_CHECKING:  # the decoder's process starts faster without the config's libraries
     from ottad.config.feeds import Feed
 
-_OVERVIEW_SIDE = 960
+UNHURRIED_FPS = 5.0
+"""Taken for the rate of pictures that have no time."""
+_HUNG_S = 10.0
+_OVERVIEW_SIDE, _SMALL_OVERVIEW_SIDE = 960, 480
 _OVERVIEW_EVERY_S = 0.5
 
 
@@ -25,15 +30,16 @@ class Shot:
     """What one picture gives."""
 
     frames: list[Frame]
-    overview: Pixels | None = None  # now and then, the whole picture, for the page to draw regions on
-    time_s: float = 0.0  # in a video
+    overview: Pixels | None = None  # now and then, the whole picture, for the page to draw views on
+    time_s: float = 0.0  # in a video, or on the monotonic clock
 
     def stamped(self, **stamps: Any) -> "Shot":
         return replace(self, frames=[replace(frame, **stamps) for frame in self.frames])
 
 
 def cutters_of(feed: "Feed", spec: InputSpec) -> dict[str, Cutter]:
-    return {region: Cutter(spec, feed.source.rotate, box) for region, box in feed.boxes.items()}
+    boxes = feed.boxes.items()
+    return {region: Cutter(spec.for_region() if box else spec, feed.source.rotate, box) for region, box in boxes}
 
 
 class Splitter:
@@ -43,20 +49,32 @@ class Splitter:
         self.cutters = cutters
         self._views = [(region, cut, HealthCheck()) for region, cut in cutters.items()]
         self._overview_due = -math.inf if overview else math.inf
+        self._time_s = 0.0
+        self._repeated: tuple[int, float] | None = None  # a picture's checksum, and since when
 
-    def __call__(self, picture: Pixels, *, bgr: bool = False) -> Shot:
-        """A decoder's colours are put in order after cutting, when there are far fewer of them."""
+    def __call__(self, picture: Pixels, time_s: float | None = None) -> Shot:
+        self._time_s = self._time_s + 1 / UNHURRIED_FPS if time_s is None else time_s
         frames = []
         for region, cut, check in self._views:
-            pixels = _rgb(cut(picture), bgr)
-            frames.append(Frame(pixels, region=region, health=check(pixels)))
+            pixels = cut(picture)
+            frames.append(Frame(pixels, region=region, health=check(pixels, partial(cut.view_of, picture))))
+        if self._hangs(picture, frames):
+            frames = [replace(frame, health="hung") if frame.health == "frozen" else frame for frame in frames]
+        return Shot(frames, self._overview(picture), self._time_s)
+
+    def _hangs(self, picture: Pixels, frames: list[Frame]) -> bool:
+        """An encoder may repeat a still scene until its next keyframe, or for as long as it likes in part of one."""
+        if any(frame.health == "ok" for frame in frames):
+            self._repeated = None
+            return False
+        checksum = zlib.crc32(np.ascontiguousarray(picture[::4]).data)
+        if self._repeated is None or self._repeated[0] != checksum:
+            self._repeated = checksum, self._time_s
+        return self._time_s - self._repeated[1] >= _HUNG_S
+
+    def _overview(self, picture: Pixels) -> Pixels | None:
         if time.monotonic() < self._overview_due:
-            return Shot(frames)
+            return None
         self._overview_due = time.monotonic() + _OVERVIEW_EVERY_S
-        step = math.ceil(max(picture.shape[:2]) / _OVERVIEW_SIDE)
-        small = np.rot90(picture[::step, ::step], -self._views[0][1].rotate // 90)
-        return Shot(frames, _rgb(np.ascontiguousarray(small), bgr))
-
-
-def _rgb(pixels: Pixels, bgr: bool) -> Pixels:
-    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8) if bgr else pixels
+        step = math.ceil(max(picture.shape[:2]) / (_SMALL_OVERVIEW_SIDE if WHOLE in self.cutters else _OVERVIEW_SIDE))
+        return np.ascontiguousarray(np.rot90(picture[::step, ::step], -self._views[0][1].rotate // 90))

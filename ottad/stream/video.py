@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,6 +19,7 @@ import numpy as np
 from ottad.config import uris
 from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
+from ottad.stream.opening import RELEASE_S, SLOW_START_S, Opening
 from ottad.stream.splitter import Shot
 from ottad.types import Frame
 
@@ -39,24 +41,19 @@ class VideoProcess:
 
     def __init__(
         self,
-        uri: str,
+        opening: Opening,
         cutters: Mapping[str, Cutter],
         *,
         source: str = "",
         max_fps: float | None = None,
-        timeout_s: float = 5.0,
         first_index: int = 0,
         overview: bool = False,
     ) -> None:
-        live = uris.is_live(uri)
+        live, self._holds_device = uris.is_live(opening.uri), uris.is_device(opening.uri)
         self._source, self._regions = source, list(cutters)
-        self._silence_s = timeout_s + 5 if live else _FILE_SILENCE_S
+        self._silence_s = opening.timeout_s + 5 if live else _FILE_SILENCE_S
         self._log = None if live else tempfile.TemporaryFile()  # noqa: SIM115
         self._frames, theirs = Pipe(duplex=False)
-        environment = {
-            k: v for k, v in os.environ.items() if not k.startswith(("OPENCV_FFMPEG_LOG", "OPENCV_FFMPEG_DE"))
-        }
-        environment.setdefault("OPENCV_FFMPEG_CAPTURE_OPTIONS", "rtsp_transport;tcp")
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-m", "ottad.stream.capture", str(theirs.fileno())],
@@ -66,11 +63,10 @@ class VideoProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 bufsize=0,
-                env=environment | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
         self.pid = self._child.pid
-        uri = uri if live else os.path.abspath(uri)  # noqa: PTH100
-        job = {"uri": uri, "max_fps": max_fps, "timeout_s": timeout_s, "first_index": first_index, "overview": overview}
+        job = {"opening": asdict(opening), "max_fps": max_fps, "first_index": first_index, "overview": overview}
         views = {"cutters": {region: asdict(cutter) for region, cutter in cutters.items()}}
         assert self._child.stdin
         with suppress(BrokenPipeError):
@@ -93,6 +89,8 @@ class VideoProcess:
                 return
             if "lost" in header:
                 yield header["lost"]
+            elif "opening" in header:
+                patience_s += SLOW_START_S
             elif header:
                 yield self._shot(header, message, split + 1)
 
@@ -115,12 +113,18 @@ class VideoProcess:
 
     def kill(self) -> None:
         """Safe from any thread. It ends the iteration."""
-        self._child.kill()
+        if not self._holds_device:
+            self._child.kill()
+            return
+        self._child.terminate()
+        last_resort = threading.Timer(RELEASE_S, self._child.kill)
+        last_resort.daemon = True
+        last_resort.start()
 
     def close(self) -> None:
         self.kill()
         with suppress(subprocess.TimeoutExpired):  # a process stuck in a driver can outlive SIGKILL
-            self._child.wait(1)
+            self._child.wait(RELEASE_S + 0.5)
         for handle in (self._frames, self._child.stdin, self._log):
             if handle:
                 handle.close()

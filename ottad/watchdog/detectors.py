@@ -1,12 +1,11 @@
 """Alarms over probes: frames that both the adapted and the frozen model have answered.
 
 A fixed camera and a collapsed model both give one confident class for minutes. Only the frozen
-model's answer to the same frames tells them apart, so both detectors rest on it.
+model's answer to the same frames tells them apart, so every detector rests on it.
 """
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection
 from dataclasses import dataclass
 
 SETTLING_PROBES = 3
@@ -19,6 +18,7 @@ class Probe:
     adapted: int
     frozen: int
     frozen_score: float
+    adapted_score: float = 1.0
 
 
 def sure_score(classes: int) -> float:
@@ -33,7 +33,7 @@ class Overturns:
     So the rate that counts as healthy runs from 3% to 45% as its share of sure answers falls.
     """
 
-    _SUSPICION, _ALARM = 1.2, 6.5  # log odds that the method does harm
+    _SUSPICION, _DISTRUST, _ALARM = 1.2, 3.0, 6.5  # log odds that the method does harm
     _LEAST_HEALTHY, _HEALTHY_RANGE = 0.03, 0.42
     _HARM_MARGIN, _HARM_FACTOR = 0.25, 1.5  # a harmful rate is this far above the healthy one
     _FIRST_SURE_SHARE, _SHARE_PACE = 0.6, 0.07
@@ -48,6 +48,10 @@ class Overturns:
     @property
     def suspicious(self) -> bool:
         return self.level > self._SUSPICION
+
+    @property
+    def distrustful(self) -> bool:
+        return self.level > self._DISTRUST
 
     def observe(self, probe: Probe) -> str | None:
         sure = probe.frozen_score >= self._sure_score
@@ -64,26 +68,53 @@ class Overturns:
         return None
 
 
-class Collapse:
-    """The adapted model gives nearly one answer to frames that the frozen model tells apart."""
+class Dissent:
+    """A CUSUM on all answers, sure or not, for frames that come in runs. A method starts under suspicion.
 
-    _WINDOW = 16
+    The frozen model is right about as often as its score says, and a sound method then agrees with it.
+    """
+
+    _SOUND, _HARMFUL = 0.9, 0.5  # chances of agreeing, over that score
+    _SUSPICION, _START, _ALARM = 1.0, 2.5, 12.0
+
+    def __init__(self) -> None:
+        self._level = self._START
+
+    @property
+    def distrustful(self) -> bool:
+        return self._level > self._SUSPICION
+
+    def observe(self, probe: Probe) -> str | None:
+        sound, harmful = (chance * probe.frozen_score for chance in (self._SOUND, self._HARMFUL))
+        odds = self._HARMFUL / self._SOUND if probe.adapted == probe.frozen else (1 - harmful) / (1 - sound)
+        self._level = max(0.0, self._level + math.log(odds))
+        return "drift: the adapted model seldom agrees with the frozen one" if self._level >= self._ALARM else None
+
+
+class Collapse:
+    """The adapted model gives one answer to many frames that the frozen model tells apart."""
+
+    _LONE_WINDOW, _WINDOW = 16, 32
+    _DISTRUST, _ALARM = 0.25, 0.4  # how much more of the window its commonest answer fills than the frozen model's
 
     def __init__(self) -> None:
         self._recent: deque[Probe] = deque(maxlen=self._WINDOW)
-        self.suspicious = False
+        self.suspicious = self.distrustful = False
 
     def observe(self, probe: Probe) -> str | None:
         self._recent.append(probe)
-        latest = list(self._recent)[-SETTLING_PROBES:]
-        self.suspicious = len(latest) == SETTLING_PROBES and _lone_answer(latest) is not None
-        if len(self._recent) == self._WINDOW and (answer := _lone_answer(self._recent)) is not None:
+        recent = list(self._recent)
+        answer, count = Counter(probe.adapted for probe in recent).most_common(1)[0]
+        excess = (count - max(Counter(probe.frozen for probe in recent).values())) / self._WINDOW
+        self.distrustful = excess >= self._DISTRUST
+        self.suspicious = self.distrustful or _is_lone(recent, SETTLING_PROBES)
+        if excess >= self._ALARM or _is_lone(recent, self._LONE_WINDOW):
             return f"collapse: the adapted model answers class {answer} to frames that the frozen model tells apart"
         return None
 
 
-def _lone_answer(probes: Collection[Probe]) -> int | None:
+def _is_lone(recent: list[Probe], window: int) -> bool:
+    probes = recent[-window:]
     answer, count = Counter(probe.adapted for probe in probes).most_common(1)[0]
     frozen = Counter(probe.frozen for probe in probes)
-    alone = count >= _LONE_SHARE * len(probes) and frozen[answer] <= _MOST_FROZEN_SHARE * len(probes)
-    return answer if alone and len(frozen) > 1 else None
+    return count >= _LONE_SHARE * window and frozen[answer] <= _MOST_FROZEN_SHARE * window and len(frozen) > 1

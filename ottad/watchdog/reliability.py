@@ -6,13 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ottad.types import FEW_CLASSES, Light
+from ottad.types import BLIND, FEW_CLASSES, Light
 
-_BLIND = {
-    "black": "the frames show nothing",
-    "noise": "the frames show only noise",
-    "invalid": "the model's output is not a number",
-}
 _WINDOW = 64
 _LEAST_CERTAINTY, _LEAST_CERTAINTY_OF_MANY = 0.15, 0.5
 _SHORTFALLS, _BARS = (0.15, 0.25), (0.5, 0.97)  # as shares of the window's best certainty
@@ -40,7 +35,7 @@ class Reliability:
         self.last_doubt: str | None = None
 
     def doubt(self, evidence: Evidence) -> str | None:
-        self.last_doubt = _BLIND.get(evidence.health) or self._doubt_picture(evidence)
+        self.last_doubt = BLIND.get(evidence.health) or self._doubt_picture(evidence)
         return self.last_doubt
 
     def _doubt_picture(self, evidence: Evidence) -> str | None:

@@ -58,7 +58,7 @@ def test_a_source_must_be_named_only_if_they_differ():
     config = config_with({}, {"regions": [A, B | OTHER, C]})
     assert list(choose_feed(config, "s1").boxes) == ["a", "c"]
     assert choose_feed(config, "s1/b").config.model.name == "resnet18"
-    assert choose_feed(config, "s1/b", precut=True).boxes == {"": None}
+    assert choose_feed(config, "s1/b", precut=True).boxes == {"": (0, 0, 1, 1)}
     for name, said in {"s2": "no source `s2`", "s1/d": "no region `d`"}.items():
         with pytest.raises(UsageError, match=said):
             choose_feed(config, name)

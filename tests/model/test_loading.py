@@ -97,7 +97,6 @@ def test_a_model_from_the_hub_has_imagenets_labels():
     [
         (".txt", "open\nclosed\nhalf open"),
         (".txt", "\ufeffopen \r\n\r\nclosed\r\nhalf open\r\n\r\n"),
-        (".txt", "0 open\n1 closed\n2 half open\n"),
         (".txt", "2: half open\n0: open\n1: closed\n"),
         (".txt", "open, closed, half open\n"),
         (".csv", "My gate;\nIndex;Name\n1;closed\n0;open\n;\n2;half open\n"),

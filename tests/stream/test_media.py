@@ -17,6 +17,7 @@ from ottad.stream import images
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck
 from ottad.stream.images import BadMediaError
+from ottad.stream.opening import Opening
 from ottad.stream.video import VideoProcess
 from ottad.types import InputSpec
 from tests.support import write_clip
@@ -34,7 +35,7 @@ def saved(image, kind, **how):
 
 
 def frames_of(path, cutter=None, **how):
-    with closing(VideoProcess(str(path), {"": cutter or Cutter(SPEC)}, **how)) as video:
+    with closing(VideoProcess(Opening(str(path)), {"": cutter or Cutter(SPEC)}, **how)) as video:
         return [shot.frames[0] for shot in video]
 
 
@@ -77,7 +78,7 @@ def test_a_folder_is_read_in_natural_order_without_strays(tmp_path):
         (tmp_path / name).write_bytes(saved(Image.fromarray(CORNER), "PNG"))
     files = images.files_under(tmp_path)
     assert [file.name for file in files] == names
-    assert np.array_equal(images.read_image(files[-1]), CORNER)
+    assert np.array_equal(images.Album().read(files[-1]), CORNER)
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
@@ -144,7 +145,7 @@ def test_a_phones_rotation_is_applied(tmp_path, ffmpeg):
     ffmpeg("-i", tmp_path / "a.mp4", "-c", "copy", "-metadata:s:v", "rotate=90", tmp_path / "b.mp4")
     ffmpeg("-i", tmp_path / "b.mp4", tmp_path / "b.png")
     (frame,) = frames_of(tmp_path / "b.mp4", Cutter(InputSpec(64, 32)))
-    assert np.abs(frame.pixels.astype(int) - images.read_image(tmp_path / "b.png")).mean() < 5
+    assert np.abs(frame.pixels.astype(int) - images.Album().read(tmp_path / "b.png")).mean() < 5
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "mov"])
@@ -169,7 +170,7 @@ def test_a_variable_rate_and_a_longer_sound_track_are_not_cuts(tmp_path, ffmpeg)
 def test_a_camera_of_jpegs_gives_the_pixels_of_the_same_files_and_passes_over_a_damaged_one():
     with MjpegCamera(fps=50, frames=[frame // 10 for frame in pictures(8)]) as camera:
         camera.jpegs[3] = camera.jpegs[3][:200]
-        with closing(VideoProcess(camera.url, {"": Cutter(SPEC)})) as video:
+        with closing(VideoProcess(Opening(camera.url), {"": Cutter(SPEC)})) as video:
             frames = [shot.frames[0] for shot in islice(video, 14)]
     assert [frame.index for frame in frames] == [index for index in range(16) if index % 8 != 2]
     for frame in frames:
