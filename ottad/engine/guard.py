@@ -16,6 +16,7 @@ from ottad.watchdog.policy import Watchdog
 _UNPROBED_FRAMES = 32  # with nothing to probe, this many frames confirm a state
 _GOLDEN_RATIO = 0.618  # its multiples spread evenly over 0 to 1, and never fall in step with a batch's size
 _SAME_SCENE = 0.85
+_LEAST_BATCH = 8  # for BatchNorm to measure statistics on
 
 
 class Judgement(NamedTuple):
@@ -40,13 +41,13 @@ class Guard:
         if watchdog.watches_closely:
             return self._probe_all(adapter, logits, x, views)
         if not watchdog.thrifty:
-            self._note_runs(logits, x, views)
+            self._note_runs(adapter, logits, x, views)
         with self._allowance.reserving(len(x)):
             return Judgement(self._probe_some(adapter, output, logits, x))
 
     def _probe_all(self, adapter: Adapter, logits: Tensor, x: Tensor, views: list[str]) -> Judgement:
         frozen = self._model(x).logits.cpu()
-        self._note_runs(frozen, x, views)
+        self._note_runs(adapter, frozen, x, views)
         probes = self._probes(logits, frozen)
         if reason := self._watchdog.observe(probes):
             return Judgement(reason, range(len(x)), frozen)
@@ -71,12 +72,12 @@ class Guard:
             due, was_calm = watchdog.probes_due(len(x)) if first_doubt else 0, False
         return None
 
-    def _note_runs(self, logits: Tensor, x: Tensor, views: list[str]) -> None:
-        for view, layout, answer, score in zip(
-            views, look.layouts(x).cpu(), *self._model.verdicts(logits), strict=True
-        ):
+    def _note_runs(self, adapter: Adapter, logits: Tensor, x: Tensor, views: list[str]) -> None:
+        too_few = len(x) < _LEAST_BATCH and bool(self._model.statistic_names and adapter.statistics.mix)
+        scores, layouts = self._model.verdicts(logits)[1], look.layouts(x).cpu()
+        for view, layout, row, score in zip(views, layouts, logits.numpy(), scores, strict=True):
             same_scene = view in self._layouts and float(layout @ self._layouts[view]) > _SAME_SCENE
-            self._watchdog.runs.observe(view, answer, score, same_scene=same_scene)
+            self._watchdog.runs.observe(view, row, score, unmixed=too_few or same_scene)
             self._layouts[view] = layout
 
     def _spread(self, count: int) -> list[int]:
@@ -84,8 +85,9 @@ class Guard:
         return sorted(range(count), key=lambda row: (row + self._allowance.frames) * _GOLDEN_RATIO % 1)
 
     def _probes(self, adapted: Tensor, frozen: Tensor) -> list[Probe]:
-        (ours, our_scores), (theirs, their_scores) = self._model.verdicts(adapted), self._model.verdicts(frozen)
-        return list(map(Probe, ours, theirs, their_scores, our_scores))
+        model = self._model
+        support = model.scores(frozen).gather(1, adapted.argmax(1, keepdim=True))[:, 0] * (not model.multi_label)
+        return list(map(Probe, model.verdicts(adapted)[0], *model.verdicts(frozen), support.tolist()))
 
     def _confirm(self, adapter: Adapter, probes: float) -> None:
         self._snapshots.confirm(adapter, probes, calm=self._watchdog.state == "ok")

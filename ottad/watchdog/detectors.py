@@ -18,7 +18,7 @@ class Probe:
     adapted: int
     frozen: int
     frozen_score: float
-    adapted_score: float = 1.0
+    support: float = 0.0  # the frozen model's score for the adapted answer
 
 
 def sure_score(classes: int) -> float:
@@ -66,29 +66,6 @@ class Overturns:
         if self.level >= self._ALARM:
             return "drift: the adapted model keeps overturning answers that the frozen model is sure of"
         return None
-
-
-class Dissent:
-    """A CUSUM on all answers, sure or not, for frames that come in runs. A method starts under suspicion.
-
-    The frozen model is right about as often as its score says, and a sound method then agrees with it.
-    """
-
-    _SOUND, _HARMFUL = 0.9, 0.5  # chances of agreeing, over that score
-    _SUSPICION, _START, _ALARM = 1.0, 2.5, 12.0
-
-    def __init__(self) -> None:
-        self._level = self._START
-
-    @property
-    def distrustful(self) -> bool:
-        return self._level > self._SUSPICION
-
-    def observe(self, probe: Probe) -> str | None:
-        sound, harmful = (chance * probe.frozen_score for chance in (self._SOUND, self._HARMFUL))
-        odds = self._HARMFUL / self._SOUND if probe.adapted == probe.frozen else (1 - harmful) / (1 - sound)
-        self._level = max(0.0, self._level + math.log(odds))
-        return "drift: the adapted model seldom agrees with the frozen one" if self._level >= self._ALARM else None
 
 
 class Collapse:

@@ -4,14 +4,18 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ottad.config.schema import WatchdogConfig
-from ottad.types import FEW_CLASSES
-from ottad.watchdog.detectors import Collapse, Dissent, Overturns, Probe, sure_score
+from ottad.watchdog.detectors import Collapse, Overturns, Probe
 from ottad.watchdog.runs import Runs
 
 State = Literal["ok", "suspect", "recovering", "backoff"]
 
 RECOVERY_FRAMES = 16
 _FIRST_FRAMES = 32  # are all probed
+_RISK_PER_FRAME, _MOST_RISK = (
+    0.01,
+    1.0,
+)  # right answers that a method may be expected to cost, where frames come in runs
+_LEAST_SUPPORT = 0.25  # of the frozen model's top score
 _MOST_DOUBLINGS = 8
 _SUSPECT_RATE, _PROBATION_RATE = 0.5, 0.25  # of frames probed
 
@@ -30,11 +34,11 @@ class Watchdog:
     def forget(self) -> None:
         self._strikes = self._quiet_frames = self._hold_frames = 0
         self._owed = 1.0
-        self.runs = Runs()
+        self.runs, self._risk = Runs(self._classes), 0.0
         self._new_detectors()
 
     def _new_detectors(self) -> None:
-        self._overturns, self._collapse, self._dissent = Overturns(self._classes), Collapse(), Dissent()
+        self._overturns, self._collapse = Overturns(self._classes), Collapse()
         self._probes = 0
 
     @property
@@ -48,24 +52,27 @@ class Watchdog:
         return "suspect" if self._overturns.suspicious or self._collapse.suspicious else "ok"
 
     @property
-    def _strict(self) -> bool:
-        return not self.thrifty and (self._classes <= FEW_CLASSES or self.runs.present)
-
-    @property
     def watches_closely(self) -> bool:
         """Whether every frame is to be probed."""
         untried = self._probes < _FIRST_FRAMES or self._strikes > 0
-        at_risk = untried or self._strict or self.runs.narrow or self.state == "suspect"
+        at_risk = untried or self.runs.present or self.runs.narrow or self.state == "suspect"
         return self.enabled and at_risk and not self.thrifty
 
     def withholds(self, probe: Probe) -> bool:
-        """Under a close watch, whether the frozen model's answer is to be published in place of the method's."""
+        """Under a close watch, whether the frozen model's answer is to be published in place of the method's.
+
+        In runs, a method may overturn only close calls, and only as many as the frozen model's scores say are cheap.
+        """
+        self._risk = min(self._risk + _RISK_PER_FRAME, _MOST_RISK)
         if probe.adapted == probe.frozen:
             return False
-        if not self._strict:
+        if not self.runs.present:
             return self._overturns.distrustful or self._collapse.distrustful
-        outranked = probe.frozen_score >= min(probe.adapted_score, sure_score(self._classes))
-        return outranked or self._dissent.distrustful or self.state == "suspect"
+        cost = probe.frozen_score - probe.support
+        if self.state == "suspect" or probe.support < _LEAST_SUPPORT * probe.frozen_score or cost > self._risk:
+            return True
+        self._risk -= cost
+        return False
 
     def probes_due(self, frames: int) -> int:
         """How many of `frames` adapted answers to check: a trickle, more on probation, and half under suspicion."""
@@ -81,11 +88,9 @@ class Watchdog:
 
     def observe(self, probes: Iterable[Probe], *, learned: bool = True) -> str | None:
         """The reason to roll back, if there is one. Only what was `learned` can collapse: a filter can't."""
-        detectors: list[Collapse | Overturns | Dissent] = [self._collapse] if learned else []
-        detectors += [self._overturns, self._dissent] if self._strict else [self._overturns]
         for probe in probes:
             self._owed, self._probes = max(0.0, self._owed - 1), self._probes + 1
-            if reason := next(filter(None, (detector.observe(probe) for detector in detectors)), None):
+            if reason := (learned and self._collapse.observe(probe)) or self._overturns.observe(probe):
                 return reason
         return None
 
