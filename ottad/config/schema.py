@@ -169,7 +169,10 @@ class BudgetConfig(Section):
 
 class WatchdogConfig(Section):
     enabled: bool = key(True, "Non-finite scores are withheld even when this is off.")
-    probe_every: Count = key(16, "One frame in this many is also shown to the frozen model.")
+    probe_every: Count = key(16, "At least one frame in this many is also shown to the frozen model.")
+    overturn_share: Fraction = key(
+        0.025, "Of answers, the most that a published method may change while frames come in runs. 1 is no limit."
+    )
     patience: Count = key(3, "After this many rollbacks close together, back off.")
     backoff_frames: Count = key(1024, "How long the first back-off serves the frozen model. It doubles.")
 

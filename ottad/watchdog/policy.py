@@ -11,11 +11,8 @@ State = Literal["ok", "suspect", "recovering", "backoff"]
 
 RECOVERY_FRAMES = 16
 _FIRST_FRAMES = 32  # are all probed
-_RISK_PER_FRAME, _MOST_RISK = (
-    0.01,
-    1.0,
-)  # right answers that a method may be expected to cost, where frames come in runs
-_LEAST_SUPPORT = 0.25  # of the frozen model's top score
+_MOST_SAVED = 4  # answers that a method may overturn in a row, where frames come in runs
+_CLOSE_CALL = 0.25  # of the frozen model's top score
 _MOST_DOUBLINGS = 8
 _SUSPECT_RATE, _PROBATION_RATE = 0.5, 0.25  # of frames probed
 
@@ -34,7 +31,7 @@ class Watchdog:
     def forget(self) -> None:
         self._strikes = self._quiet_frames = self._hold_frames = 0
         self._owed = 1.0
-        self.runs, self._risk = Runs(self._classes), 0.0
+        self.runs, self._saved = Runs(self._classes), 0.0
         self._new_detectors()
 
     def _new_detectors(self) -> None:
@@ -61,17 +58,17 @@ class Watchdog:
     def withholds(self, probe: Probe) -> bool:
         """Under a close watch, whether the frozen model's answer is to be published in place of the method's.
 
-        In runs, a method may overturn only close calls, and only as many as the frozen model's scores say are cheap.
+        In runs, nothing tells a gain from a loss. So a method may overturn a set share of answers, on close calls.
         """
-        self._risk = min(self._risk + _RISK_PER_FRAME, _MOST_RISK)
+        share = self._config.overturn_share
+        self._saved = min(self._saved + share, _MOST_SAVED)
         if probe.adapted == probe.frozen:
             return False
-        if not self.runs.present:
+        if share == 1 or not self.runs.present:
             return self._overturns.distrustful or self._collapse.distrustful
-        cost = probe.frozen_score - probe.support
-        if self.state == "suspect" or probe.support < _LEAST_SUPPORT * probe.frozen_score or cost > self._risk:
+        if self._saved < 1 or self.state == "suspect" or probe.support < _CLOSE_CALL * probe.frozen_score:
             return True
-        self._risk -= cost
+        self._saved -= 1
         return False
 
     def probes_due(self, frames: int) -> int:
