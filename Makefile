@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 GPU_TESTS := tests/model/test_cuda.py tests/methods/test_every_method.py tests/test_watchdog.py \
 	tests/auto/test_rehearsal.py tests/auto/test_reliability.py
 
-.PHONY: demo test gpu lint install
+.PHONY: demo test gpu floors lint install
 
 demo: $(VENV)/.installed
 	$(BIN)/ottad demo
@@ -17,6 +17,14 @@ gpu:
 	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA device')"
 	$(PYTHON) -m pytest -n 4 --dist loadfile $(GPU_TESTS) $(PYTEST_ARGS)
 	$(PYTHON) -m tools.gpu
+
+# The tests, with the oldest version of each library that pyproject.toml allows.
+floors:
+	$(PYTHON) -m venv $(VENV)-floors
+	$(VENV)-floors/bin/pip install --quiet uv
+	$(VENV)-floors/bin/uv pip compile --quiet --resolution lowest-direct --extra demo --extra mqtt --extra dask \
+		pyproject.toml --output-file $(VENV)-floors/floors.txt
+	PIP_CONSTRAINT=$(VENV)-floors/floors.txt $(MAKE) test VENV=$(VENV)-floors
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -12,6 +12,21 @@ LABELS = ["<b>open</b>", "closed", "blocked"]
 PASSWORD_CORE = "hunter2zq"
 PASSWORD = f"p@ss/{PASSWORD_CORE}#1"
 TOY_VIT = {"img_size": SIDE, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+CONTRAST = """() => {
+  const channels = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  const linear = (c) => (c <= 10.3 ? c / 3294.6 : ((c / 255 + 0.055) / 1.055) ** 2.4);
+  const light = ([r, g, b]) => 0.05 + 0.2126 * linear(r) + 0.7152 * linear(g) + 0.0722 * linear(b);
+  const behind = (node) => {
+    const colour = node ? channels(getComputedStyle(node).backgroundColor) : [255, 255, 255];
+    return colour[3] === 0 ? behind(node.parentElement) : colour;
+  };
+  const worded = (node) => [...node.childNodes].some((child) => child.nodeType === 3 && child.data.trim());
+  return Math.min(...[...document.querySelectorAll("body *")].filter(worded).map((node) => {
+    const ratio = light(channels(getComputedStyle(node).color)) / light(behind(node));
+    return Math.max(ratio, 1 / ratio);
+  }));
+}"""
+"""The least contrast of any text on a page, as WCAG measures it."""
 
 
 def toy_net(norm="layer", classes=10):

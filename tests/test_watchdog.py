@@ -2,14 +2,18 @@ import math
 
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ottad import Adaptive
 from ottad.config.schema import WatchdogConfig
 from ottad.engine import Engine
 from ottad.watchdog.detectors import Probe
 from ottad.watchdog.policy import RECOVERY_FRAMES, Watchdog
+from ottad.watchdog.runs import Runs
+from tests import yard
 from tests.support import toy_model
 from tools.rig.pictures import pictures
 from tools.rig.playing import configured, play, tops
@@ -106,3 +110,39 @@ def test_a_real_collapse_is_rolled_back_and_never_trusted(vit, photos):
     assert torch.equal(play(engine, frames[:16])[0].logits, frozen[0].logits)  # as for the rest of the thousand
     unguarded = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5, watchdog__enabled=False))
     assert right(play(unguarded, frames[:80])) < right(frozen[:5]) / 2
+
+
+def test_a_slow_slide_into_one_answer_is_caught_while_it_is_under_half_of_them():
+    random = np.random.default_rng(0)
+    probes = [Probe(7 if random.random() < frame / 400 else frame, frame, 0.2) for frame in range(8, 200)]
+    assert watchdog().observe(probes).startswith("collapse")
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+@pytest.mark.parametrize("method", ["norm", "tent", "roid", "t3a", "rotta"])
+def test_on_a_fixed_camera_no_method_falls_far_under_the_frozen_model(yard_name, method, batch):
+    frames, labels = yard.day(96, run=32)
+    net = timm.create_model(yard_name, pretrained=True)
+    frozen, ours = (Adaptive(net, name) for name in ("source", method))
+    said = [
+        torch.cat([model(frames[start : start + batch]) for start in range(0, 96, batch)]).argmax(1).numpy()
+        for model in (frozen, ours)
+    ]
+    assert (said[1] == labels).mean() >= (said[0] == labels).mean() - 0.03
+
+
+def test_batch_statistics_of_one_frame_are_rolled_back_at_once(photos):
+    net = timm.create_model("mobilenetv3_small_100.lamb_in1k", pretrained=True)
+    frozen, ours = Adaptive(net, "source"), Adaptive(net, "tent")
+    assert sum(ours([frame]).argmax() != frozen([frame]).argmax() for frame in photos.shuffled(40)[0]) <= 1
+    assert ours.engine.rollbacks
+
+
+@pytest.mark.parametrize(("run", "present"), [(1, False), (12, True)])
+def test_runs_are_told_from_shuffled_frames_even_when_one_class_draws_most_answers(run, present):
+    random, runs = np.random.default_rng(0), Runs(1000)
+    for label in np.repeat(random.integers(1, 1000, 120 // run), run):
+        logits = random.normal(0, 1, 1000)
+        logits[[0, label]] += 6, 4
+        runs.observe("", logits, 0.2, unmixed=False)
+    assert runs.present == present

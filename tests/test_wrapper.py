@@ -1,11 +1,14 @@
 import math
+from unittest.mock import Mock
 
+import cv2
 import pytest
 import torch
 from PIL import Image
 
 from ottad import Adaptive
 from ottad.errors import UsageError
+from ottad.model import runtime
 from tests.support import toy_net
 from tools.rig.pictures import pictures
 
@@ -41,3 +44,13 @@ def test_a_buffer_that_the_caller_refills_gets_new_answers():
     for frame in pictures(5, seed=1):
         buffer[:] = frame
         assert torch.allclose(adaptive([buffer]), Adaptive(toy_net(), "source")([frame])) and adaptive.health == ["ok"]
+
+
+def test_the_host_process_is_left_alone(monkeypatch):
+    net = toy_net()
+    monkeypatch.setattr(runtime, "_GLIBC", allocator := Mock())
+    before = torch.get_num_threads(), torch.get_rng_state().tolist(), cv2.getNumThreads()
+    for method in ("auto", "cotta"):
+        Adaptive(net, method)(pictures(4))
+    assert not allocator.mock_calls
+    assert (torch.get_num_threads(), torch.get_rng_state().tolist(), cv2.getNumThreads()) == before

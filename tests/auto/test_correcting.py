@@ -9,7 +9,9 @@ import torch
 
 from ottad.auto import filters
 from ottad.auto.calibration import load_calibration
+from ottad.auto.correcting import Correcting
 from ottad.backends.backbone import Backbone
+from ottad.budget.allowance import Ceiling
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.errors import UsageError
@@ -142,3 +144,26 @@ def test_a_filter_undoes_most_of_its_own_defect(kind):
 def test_filters_keep_shape_and_range_and_leave_their_input_alone(name, x):
     before, after = x.clone(), getattr(filters, name)(x)
     assert torch.equal(x, before) and after.shape == x.shape and after.min() >= 0 and after.max() <= 1 + 1e-6
+
+
+def test_a_freeze_keeps_the_weights_through_a_change_of_conditions(vit, calibration, fog, clear):
+    engine = Engine(vit, configured(adapt__calibration=calibration, budget__compute_ratio=3))
+    play(engine, fog[0][:96])
+    engine.paused, learned = True, engine.adapter.student.distance()
+    play(engine, clear[0][:32], learn=False)
+    assert engine.adapter.student.distance() == learned > 0
+
+
+def test_a_filter_that_overturns_sure_answers_on_the_raw_frames_is_rolled_back(monkeypatch):
+    monkeypatch.setattr(Correcting, "corrected", lambda _, x, __: (1 - x, ["stretch"] * len(x)))
+    said = play(Engine(toy_model(), configured()), pictures(160))
+    assert any(answers.rollback for answers in said)
+
+
+def test_a_trial_waits_for_passes_that_fit_the_latency_bound(vit, fog):
+    engine = Engine(vit, configured())
+    for start in range(0, 48, 4):
+        before = vit.flops
+        play(engine, fog[0][start : start + 4], ceiling=Ceiling(answering=9 * vit.forward_flops))
+        assert vit.flops - before <= 9 * vit.forward_flops
+    assert engine.allowance.ratio_so_far > 1.1

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ottad.budget.queues import Plan
 from ottad.budget.scheduler import Batch, Scheduler
+from ottad.budget.timing import Timing
 from ottad.config.schema import BudgetConfig
 from ottad.types import Frame
 
@@ -156,3 +157,25 @@ def test_a_repeat_of_a_dropped_frame_is_answered_afresh():
         for health in [served[0], "frozen", "frozen", "frozen"]:
             world.scheduler.offer("0", [Frame(None, health=health)])
         assert [frame.health for frame in world.scheduler.take().frames] == served
+
+
+@pytest.mark.parametrize("budget", [{}, {"gflops_per_s": 40}])
+def test_a_slow_camera_learns_beside_one_that_asks_too_much(budget):
+    world = World([300, 2], **budget).run(30)
+    learned = Counter(batch.feed for at, _, batch in world.batches if batch.learn and at > 2)
+    assert learned["0"] == 0 and learned["1"] > 20 and not world.queues[1].drops
+
+
+def test_passes_that_a_method_may_add_stay_inside_the_latency_bound():
+    for _, _, batch in World([2], latency_ms=200).run(5).batches[2:]:
+        answering_s, learning_s = (FRAME_S * flops / FRAME_FLOPS for flops in batch.ceiling[1:])
+        assert 0.08 < answering_s < 0.2 - 0.05 and 0.3 < learning_s < 0.5 + 0.2 - 0.05
+
+
+@given(st.floats(0, 0.05), st.floats(1e-13, 1e-10))
+def test_a_fixed_cost_for_each_launch_is_learned(launch_s, seconds_per_flop):
+    timing = Timing(0, 1e-11)
+    for frames in [1, 4, 1, 16, 2] * 30:
+        timing.observe(frames * 1e9, launch_s + frames * 1e9 * seconds_per_flop)
+    for frames in (1, 16):
+        assert timing.seconds(frames * 1e9) == pytest.approx(launch_s + frames * 1e9 * seconds_per_flop, rel=0.05)

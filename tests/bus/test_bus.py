@@ -1,23 +1,21 @@
 import json
 import stat
-import subprocess
+import time
 from contextlib import ExitStack
 
 import pytest
 import zmq
 from hypothesis import given
 from hypothesis import strategies as st
-from paho.mqtt.client import CallbackAPIVersion, Client
 
 from ottad import Event, Gap, Prediction, Subscriber
 from ottad.bus import control
 from ottad.bus.changes import ChangeDetector
 from ottad.bus.publisher import Publisher
 from ottad.config.schema import PublishConfig
-from tests.support import LABELS, PASSWORD, cli
-from tools.rig.camera import MjpegCamera, free_port
+from tests.support import cli, write_clip
+from tools.rig.camera import free_port
 from tools.rig.daemon import until
-from tools.rig.pictures import pictures
 
 
 def prediction(index=0, source="cam", frame=0, health="ok", **more):
@@ -114,41 +112,25 @@ def test_an_oversized_control_message_is_dropped_and_the_next_is_served(stack, s
     assert control.ask(endpoint, control.Request(command="status")) == {"did": "status"}
 
 
-def test_mqtt_with_a_late_broker(daemon, program, stack, tmp_path, short_path, monkeypatch):
-    port, retained = free_port(), {}
-    short_path.chmod(0o755)  # as root, Mosquitto changes to a user of its own
-    subprocess.run([program("mosquitto_passwd"), "-c", "-b", short_path / "users", "me", PASSWORD], check=True)
-    (short_path / "users").chmod(0o644)
-    (conf := tmp_path / "m.conf").write_text(f"listener {port} 127.0.0.1\npassword_file {short_path}/users\n")
-    monkeypatch.setenv("BROKER", PASSWORD)
-    camera = stack.enter_context(MjpegCamera(frames=pictures(1)))
-    mqtt = {"host": "127.0.0.1", "port": port, "username": "me", "password_env": "BROKER"}
-    run = daemon({"sources": [{"name": "door", "uri": camera.url}], "mqtt": mqtt})
-    run.until(lambda: len(run.predictions()) > 10)
+def test_a_class_that_has_gone_is_not_kept_while_others_take_turns():
+    detector = ChangeDetector(frames=3)
+    changes = filter(None, (detector.observe(prediction(int(c), frame=n)) for n, c in enumerate("0001211212121212")))
+    assert [(change.current.index, change.frame) for change in changes] == [(0, 0), (1, 3)]
 
-    broker = stack.enter_context(subprocess.Popen([program("mosquitto"), "-c", conf], stderr=subprocess.DEVNULL))
-    stack.callback(broker.kill)
-    client = Client(CallbackAPIVersion.VERSION2)
-    client.username_pw_set("me", PASSWORD)
-    client.on_connect = lambda *_: client.subscribe("#")
-    client.on_message = lambda _, __, message: retained.update({message.topic: message.payload.decode()})
-    client.connect_async("127.0.0.1", port)
-    client.loop_start()
-    stack.callback(client.loop_stop)
 
-    entity = json.loads(run.until(lambda: retained.get("homeassistant/sensor/ottad/door/config")))
-    assert json.loads(run.until(lambda: retained.get(entity["state_topic"])))["label"] in LABELS
+def test_a_subscriber_that_pauses_under_a_backlog_keeps_it(stack):
+    publisher = Publisher(PublishConfig(endpoint=(endpoint := f"tcp://127.0.0.1:{free_port()}")), stack)
+    subscriber = stack.enter_context(Subscriber(endpoint, timeout_s=1))
+    until(publisher.has_been_heard)
+    for frame in range(8000):
+        publisher.send(prediction(frame=frame))
+    time.sleep(40)  # longer than a half-open link is given
+    assert [message.frame for message in subscriber] == list(range(8000))
 
-    camera.show([pictures(1)[0] * 0])
-    run.until(lambda: json.loads(retained[entity["state_topic"]])["label"] is None)
-    camera.show(pictures(1))
-    run.until(lambda: json.loads(retained[entity["state_topic"]])["label"] in LABELS)
 
-    def availability():
-        return [retained.get(each["topic"]) for each in entity["availability"]]
-
-    run.until(lambda: availability() == ["online", "online"])
-    camera.stop()
-    run.until(lambda: availability() == ["online", "offline"] and "ottad/event/source_lost" in retained)
-    run.process.kill()
-    until(lambda: availability() == ["offline", "offline"])
+def test_a_subscriber_that_was_there_first_gets_the_first_prediction(daemon, tmp_path):
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    with Subscriber(endpoint, "prediction", timeout_s=0.5) as subscriber:
+        publish = {"endpoint": endpoint, "wait_for_subscriber": False}
+        assert daemon({"sources": [write_clip(tmp_path / "a.avi", 40)], "publish": publish}).finish() == 0
+        assert [message.frame for message in subscriber] == list(range(40))

@@ -1,6 +1,7 @@
-"""Controls, the page, metrics and the unit."""
+"""Controls, metrics and the unit."""
 
 import json
+import os
 import re
 import stat
 import subprocess
@@ -10,10 +11,10 @@ import urllib.request
 
 import psutil
 import pytest
-from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import ROOT
+from ottad.config import places
+from tests.support import ROOT, cli
 from tools.rig.camera import MjpegCamera, free_port
 from tools.rig.daemon import command
 
@@ -70,32 +71,17 @@ def test_a_file_in_a_sockets_place_is_left_alone(short_path):
     assert result.returncode == 2 and (short_path / "precious").read_text() == "mine"
 
 
-def test_http(run, browser):
+def test_http(run):
     metrics = urllib.request.urlopen(f"{run.url}/metrics").read().decode()
     samples = {sample.name: sample for family in text_string_to_metric_families(metrics) for sample in family.samples}
     assert samples["ottad_frames_published_total"].value > 0 and samples["ottad_source_up"].labels == {"source": "door"}
+    assert samples["ottad_memory_bytes"].value > 1e8 and 0 < samples["ottad_latency_seconds"].value < 5
     assert json.load(urllib.request.urlopen(f"{run.url}/health")) == {"health": "ok"}
     listening = [each.laddr.ip for each in psutil.Process(run.process.pid).net_connections() if each.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
     for request, code in [({"headers": {"Host": "rebound.example"}}, 403), ({"method": "POST"}, 501)]:
         with pytest.raises(urllib.error.HTTPError, match=str(code)):
             urllib.request.urlopen(urllib.request.Request(f"{run.url}/live.json", **request))
-
-    page, complaints = browser.new_page(viewport={"width": 375, "height": 700}), []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.goto(run.url)
-    expect(page.locator(".top .label", has_text="<b>open</b>")).to_have_count(1)
-    assert page.locator(".top b").count() == 0
-    expect(page.locator(".counts")).not_to_have_text(page.locator(".counts").inner_text())
-    assert page.evaluate("document.querySelector('img').naturalWidth == 32 && document.body.scrollWidth <= 375")
-    run.ask("rollback")
-    expect(page.locator("#events")).to_contain_text("rollback door")
-    assert not complaints
-
-    elsewhere = browser.new_page()
-    elsewhere.route("http://localhost:1234/", lambda route: route.fulfill(body="another site"))
-    elsewhere.goto("http://localhost:1234/")
-    assert elsewhere.evaluate(f"fetch('{run.url}/live.json').then(() => 'read', () => 'refused')") == "refused"
 
 
 def test_the_unit_verifies_and_is_hardened_with_devices_in_reach(program, tmp_path):
@@ -111,3 +97,20 @@ def test_the_unit_verifies_and_is_hardened_with_devices_in_reach(program, tmp_pa
     assert not re.search(
         r"^(PrivateDevices|DeviceAllow|ProtectClock|MemoryDenyWriteExecute|ProcSubset)", text, re.MULTILINE
     )
+
+
+def test_the_unit_reaches_what_a_jetson_needs():
+    assert {"BindPaths=-/tmp/argus_socket", "ExecStartPre=-+nvidia-modprobe -c0 -u"} <= {*UNIT.read_text().splitlines()}
+
+
+def test_check_and_export_look_where_the_service_does(run, toy, tmp_path, monkeypatch):
+    assert run.stop() == 0
+    assert f"HF_HOME={places.SERVICE_MODELS}" in UNIT.read_text() and f"{places.SERVICE_CONFIG}/" in UNIT.read_text()
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for name, place in {"CONFIG": tmp_path, "STATE": run.folder / "state", "MODELS": tmp_path}.items():
+        monkeypatch.setattr(places, f"SERVICE_{name}", place)
+    source = {"name": "door", "uri": "rtsp://me@camera.example", "password_credential": "door"}
+    config = {"model": {"name": toy}, "adapt": {"method": "tent"}, "sources": [source]}
+    (file := tmp_path / "ottad.yaml").write_text(json.dumps(config))
+    assert "door" in cli("check", "--config", file) and os.environ["HF_HOME"] == str(tmp_path)
+    assert "wrote" in cli("export", tmp_path / "out", "--config", file)

@@ -79,12 +79,14 @@ def test_one_connection_gives_each_region_its_own_health_sensor_and_card(daemon,
 
         camera.show(side_by_side(vans, [frame * 0 for frame in walkers]))
         run.until(lambda: labels() == ["van", None])
-        assert [(event.source, event.region) for event in run.events("unreliable")] == [("yard", "right")]
+        spells = run.until(lambda: run.events("unreliable"))
+        assert not run.events("source_blind")
+        assert [(event.source, event.region) for event in spells] == [("yard", "right")]
         assert "right unreliable: the frames show nothing" in run.ask("status").stdout
 
         page, complaints = browser.new_page(viewport={"width": 375, "height": 700}), []
         page.on("console", lambda message: complaints.append(message.text))
-        page.goto(f"http://{listen}")
+        page.goto(json.loads(run.ask("status", "--json").stdout)["page"])
         expect(page.locator(".regions .badge")).to_have_text(["ok", "black"])
         expect(page.locator(".regions .unreliable")).to_have_text(["", "unreliable: the frames show nothing"])
         whole, right = page.locator(".overview img").bounding_box(), page.locator(".box").last.bounding_box()

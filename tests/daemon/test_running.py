@@ -6,13 +6,16 @@ import re
 import signal
 import socket
 import sys
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
+import torch
 import zmq
 
 from ottad.budget.headroom import cgroup_headroom
 from ottad.errors import UsageError
+from ottad.model import runtime
 from tests.support import LABELS, cli, write_clip
 from tools.rig.daemon import command, until
 from tools.rig.pictures import pictures, write_images
@@ -184,3 +187,22 @@ def test_out_of_memory_shrinks_and_a_poisoned_device_exits(daemon, tmp_path, err
         assert len(run.events("shrunk")) == 2 and not run.events("rollback") and run.predictions()[-1].model_version
     else:
         assert run.finish() == 1 and not list((run.folder / "state").glob("*.safetensors"))
+
+
+def test_learning_resumes_after_it_ran_out_of_memory_on_one_frame(daemon):
+    once = FAULTY.replace("len(x) > 4", "not vars(cli).setdefault('seen', [])").replace(
+        "+= 100", "+= cli.seen.append(1) or 0"
+    )
+    with MjpegCamera(fps=10) as camera:
+        config = {"sources": [camera.url], "budget": {"max_batch": 1}, "watchdog": {"enabled": False}} | TENT
+        run = daemon(config, launcher=[sys.executable, "-c", once.format(error="torch.OutOfMemoryError()")])
+        assert "updates 0" in run.until(lambda: run.events("shrunk"))[0].reason
+        run.until(lambda: run.events("grown") and run.predictions()[-1].model_version > 2, 20)
+
+
+def test_an_integrated_gpus_memory_is_counted_once(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 100e6)
+    for integrated, more in [(True, 0), (False, 100e6)]:
+        monkeypatch.setattr(torch.cuda, "get_device_properties", Mock(return_value=Mock(is_integrated=integrated)))
+        on_gpu, on_cpu = (runtime.used_bytes(torch.device(name)) for name in ("cuda", "cpu"))
+        assert on_gpu - on_cpu == pytest.approx(more, abs=10e6)

@@ -12,7 +12,7 @@ from ottad.backends.backbone import Backbone
 from ottad.config.feeds import feeds_of
 from ottad.config.loader import load_config
 from ottad.daemon.engines import Engines
-from ottad.engine.store import Store
+from ottad.engine.store import Store, owner
 from ottad.export import saved_engine
 from tests.support import LABELS, cli, toy_model, write_clip
 from tools.rig.camera import MjpegCamera
@@ -47,7 +47,7 @@ def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
     config = {"sources": [write_clip(tmp_path / "a.avi", 200)]} | TENT
     assert daemon(config).finish() == 0
     second = daemon(config)
-    assert second.finish() == 0 and second.predictions()[0].model_version > 0
+    assert second.finish() == 0 and max(each.model_version for each in second.predictions()[:16]) > 4
 
     cli("export", tmp_path / "out", "--config", second.file)
     settings = load_config(second.file, {"model.device": "cpu"})
@@ -150,3 +150,40 @@ def test_unnamed_cameras_that_swap_places_do_not_swap_states(tmp_path):
     engines.save()
     assert engines_in(tmp_path, sources=[door.replace("old", "new"), yard])[1].adapter.student.distance() > 0
     assert engines_in(tmp_path, sources=[yard, door])[1].adapter.student.distance() == 0
+
+
+def test_files_of_one_name_that_swap_places_do_not_swap_states(tmp_path):
+    engines, engine, _ = engines_in(tmp_path, sources=["door/a.avi", "yard/a.avi"])
+    play(engine, pictures(160))
+    engines.save()
+    assert engines_in(tmp_path, sources=["door/a.avi", "yard/a.avi"])[1].adapter.student.distance() > 0
+    assert engines_in(tmp_path, sources=["yard/a.avi", "door/a.avi"])[1].adapter.student.distance() == 0
+
+
+def test_new_defaults_apply_to_a_saved_state(tmp_path, monkeypatch):
+    engines, engine, _ = engines_in(tmp_path, adapt__method="i-contrastive", watchdog__enabled=False)
+    play(engine, pictures(96))
+    engines.save()
+    monkeypatch.setattr(type(engine.adapter), "queue", 24)
+    _, engine, events = engines_in(tmp_path, adapt__method="i-contrastive", watchdog__enabled=False)
+    assert events[0][0] == "state_resumed" and engine.adapter.queue == len(engine.adapter.keys) == 24
+    play(engine, pictures(16))
+    assert len(engine.adapter.keys) == 24
+
+
+def test_a_rollback_outlasts_a_power_cut(daemon, short_path):
+    """The saved weights turn out to be wrong, and the daemon is killed long before its next save is due."""
+    _, engine, _ = engines_in(
+        folder := short_path / "state", toy_model(classes=3), sources=[{"name": "cam", "uri": "0"}]
+    )
+    for parameter in engine.adapter.student.parameters:
+        parameter.data.neg_()
+    folder.mkdir()
+    (store := Store(folder, owner(engine.model, engine.adapter.config))).save("cam", engine.adapter.state_dict())
+    before = store.path("cam").stat().st_ino
+    with MjpegCamera() as camera:
+        run = daemon({"sources": [{"name": "cam", "uri": camera.url}], "adapt": {"method": "tent"}})
+        run.until(lambda: run.events("state_resumed") and run.events("rollback"))
+        run.until(lambda: store.path("cam").stat().st_ino != before, 5)
+        run.process.kill()
+    assert engines_in(folder, toy_model(classes=3))[1].adapter.student.distance() < 0.1

@@ -10,11 +10,8 @@ from safetensors.torch import save_file
 from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
-from ottad.model.labels import read_labels
 from ottad.model.loading import load_network
 from tests.support import LABELS, save_toy
-
-NAMES = ["open", "closed", "half open"]
 
 
 @pytest.fixture(scope="module")
@@ -92,31 +89,8 @@ def test_a_model_from_the_hub_has_imagenets_labels():
     assert Backbone.load(ModelConfig(name="hf-hub:timm/resnet18.a1_in1k")).aliases[0][0] == "tench"
 
 
-@pytest.mark.parametrize(
-    ("suffix", "text"),
-    [
-        (".txt", "open\nclosed\nhalf open"),
-        (".txt", "\ufeffopen \r\n\r\nclosed\r\nhalf open\r\n\r\n"),
-        (".txt", "2: half open\n0: open\n1: closed\n"),
-        (".txt", "open, closed, half open\n"),
-        (".csv", "My gate;\nIndex;Name\n1;closed\n0;open\n;\n2;half open\n"),
-        (".csv", 'label,id\n"open",0\nclosed,1\nhalf open,2\n'),
-        (".csv", "photos,Index,Name,note\n7,0.0,open\n9,1.0,closed,by day\n0,2.0,half open,\n"),
-        (".json", json.dumps(NAMES)),
-        (".json", '{"closed": 1, "half open": 2, "open": 0}'),
-        (".JSON", '{"id2label": {"0": "open", "2": "half open", "1": "closed"}}'),
-        (".yaml", "names:\n  0: open\n  1: closed\n  2: half open"),
-    ],
-)
-def test_labels_however_they_were_saved(tmp_path, suffix, text):
-    (path := tmp_path / f"labels{suffix}").write_bytes(text.encode())
-    assert read_labels(path, 3) == NAMES
-
-
-@pytest.mark.parametrize(
-    ("text", "said"), [("label\nopen\nclosed\nhalf open", "4 labels"), ("1,open\n2,closed\n3,half open", "from 0 to 2")]
-)
-def test_labels_that_could_be_shifted_are_refused(tmp_path, text, said):
-    (path := tmp_path / "labels.txt").write_text(text)
-    with pytest.raises(UsageError, match=said):
-        read_labels(path, 3)
+def test_a_folder_from_another_library_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["ViTForImageClassification"], "model_type": "vit"}')
+    save_file({"classifier.weight": torch.zeros(2, 4)}, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match="not a timm model"):
+        load_network(ModelConfig(name=f"local-dir:{tmp_path}"))

@@ -9,7 +9,7 @@ from ottad.replay.footage import feed_for, open_footage
 from ottad.replay.run import Replay
 from ottad.replay.scores import Timeline
 from ottad.replay.sweep import expand
-from tests.support import ROOT, cli, toy_model
+from tests.support import CONTRAST, ROOT, cli, toy_model
 from tools.rig.pictures import pictures, write_images
 from tools.rig.playing import configured
 
@@ -141,6 +141,19 @@ def test_a_sweep_resumes_and_its_report_shows_in_a_browser(data, toy, tmp_path, 
     page.goto((tmp_path / "report.html").as_uri())
     assert len(requests) == 1 and page.locator("#cost circle").count() == 4 and page.locator(".rollback").count() > 0
     assert page.locator("i").count() == 0 and page.get_by_text("=<i>fog").first.is_visible()
+
+
+def test_a_short_report_of_two_models_has_a_chart_two_baselines_and_fits_a_phone(
+    data, toy, yard_name, tmp_path, browser
+):
+    models = f"model.name={toy},{yard_name}"
+    cli("sweep", data, "--out", tmp_path, "--methods", "source,norm", "--vary", models, "--batch-size", 16)
+    page = browser.new_page(viewport={"width": 390, "height": 700})
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("#time .frozen").count() == page.locator("#cost .frozen").count() == 2
+    assert page.locator("#time .run1 polyline").evaluate("line => line.points.length > 8 && line.getBBox().width > 800")
+    assert [row.locator("td, th").count() for row in page.locator("#domains tr").all()] == [2 + 2 + 4] * 3
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390 and page.evaluate(CONTRAST) >= 4.5
 
 
 def test_a_sweep_on_a_dask_cluster(data, toy, tmp_path):

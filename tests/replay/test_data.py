@@ -13,7 +13,7 @@ from PIL import Image
 from ottad.config.schema import ReplayConfig
 from ottad.errors import UsageError
 from ottad.replay.corrupt import corrupted
-from ottad.replay.layouts import read_dataset
+from ottad.replay.layouts import CIFAR_10, read_dataset
 from ottad.replay.manifest import read_manifest
 from ottad.replay.protocols import Stream, correlated_order
 from ottad.replay.samples import CORRUPTIONS, Labels
@@ -173,6 +173,24 @@ def test_cifar_10_warehouse(tmp_path, model):
         ("google-red", 1),
         ("google-red", 3),
     ]
+
+
+@pytest.mark.parametrize("name", ["{number}", "{one_more:02}", "{number}_{name}"])
+def test_numbered_folders_of_cifar_10_warehouse_keep_their_meaning(tmp_path, name):
+    model = toy_model()
+    model.aliases = [[each] for each in reversed(CIFAR_10)]
+    for number, each in enumerate(CIFAR_10):
+        write_images(tmp_path / "bing" / name.format(number=number, one_more=number + 1, name=each), pictures(1))
+    for item in played(tmp_path, model):
+        number = CIFAR_10.index(meant := model.aliases[item.sample.label][0])
+        assert f"/{name.format(number=number, one_more=number + 1, name=meant)}/" in item.sample.where
+
+
+def test_deep_images_from_one_sensor_share_a_scale(tmp_path, model):
+    for place, brightest in {"0/dark": 200, "1/bright": 4000}.items():
+        (tmp_path / place).parent.mkdir()
+        Image.fromarray(np.full((8, 8), brightest, np.uint16)).save(tmp_path / f"{place}.png")
+    assert sorted(int(item.sample.load().max()) for item in played(tmp_path, model)) == [12, 249]
 
 
 def test_imagenet_c_and_r(tmp_path):

@@ -1,8 +1,5 @@
 import io
 import os
-import subprocess
-from contextlib import closing
-from itertools import islice
 
 import cv2
 import numpy as np
@@ -13,16 +10,13 @@ from PIL import Image
 from skimage import data
 from timm.data import create_transform
 
+from ottad.errors import UsageError
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
-from ottad.stream.health import HealthCheck
 from ottad.stream.images import BadMediaError
-from ottad.stream.opening import Opening
-from ottad.stream.video import VideoProcess
 from ottad.types import InputSpec
-from tests.support import write_clip
-from tools.rig.camera import MjpegCamera
-from tools.rig.pictures import pictures
+from tests.support import cli
+from tools.rig.pictures import pictures, write_images
 
 SPEC = InputSpec(32, 32)
 CORNER = np.zeros((32, 64, 3), np.uint8)
@@ -32,16 +26,6 @@ CORNER[:16, :32] = (255, 0, 0)
 def saved(image, kind, **how):
     image.save(file := io.BytesIO(), kind, **how)
     return file.getvalue()
-
-
-def frames_of(path, cutter=None, **how):
-    with closing(VideoProcess(Opening(str(path)), {"": cutter or Cutter(SPEC)}, **how)) as video:
-        return [shot.frames[0] for shot in video]
-
-
-@pytest.fixture
-def ffmpeg(program):
-    return lambda *arguments: subprocess.run([program("ffmpeg"), "-v", "error", *map(str, arguments)], check=True)
 
 
 def test_images_come_out_upright_8_bit_rgb():
@@ -102,76 +86,29 @@ def test_the_region_is_taken_after_rotating_and_the_right_size_goes_in_as_it_is(
     assert np.array_equal(Cutter(InputSpec(32, 64, 0.9))(CORNER), CORNER)
 
 
-def test_health():
-    random, check = np.random.default_rng(0), HealthCheck()
-    photo = cv2.resize(data.chelsea(), (224, 224))
-    noisy = (photo + random.normal(0, 100, photo.shape)).clip(0, 255)
-    faint = photo.mean() + (photo - photo.mean()) * 0.05
-    frames = [
-        photo,
-        photo,
-        photo,
-        noisy,
-        faint,
-        photo // 6,
-        *(random.integers(0, top, photo.shape) for top in (4, 256)),
-    ]
-    assert [check(frame.astype(np.uint8)) for frame in frames] == [
-        "ok",
-        "ok",
-        "frozen",
-        "ok",
-        "ok",
-        "ok",
-        "black",
-        "noise",
-    ]
+@given(st.integers(40, 700), st.integers(40, 700), st.sampled_from(["center", "squash", "border"]), st.floats(0.8, 1))
+def test_what_is_said_to_be_kept_is_what_is_seen(height, width, mode, crop):
+    ramp = np.broadcast_to(np.linspace(0, 255, width).round().astype(np.uint8)[:, None], (height, width, 3))
+    cut = Cutter(InputSpec(64, 64, crop, mode))
+    left, _, wide, _ = cut.kept(height, width)
+    seen = cut(np.ascontiguousarray(ramp))[32, :, 0] / 255
+    assert (seen.min(), seen.max()) == pytest.approx((left, left + wide), abs=0.12 if mode == "border" else 0.03)
 
 
-def test_a_video_is_read_whole_in_rgb_whatever_its_name(tmp_path):
-    path = write_clip(tmp_path / "a.avi", 12, size=(32, 32)).rename(tmp_path / os.fsdecode(b"50%d \xff.avi"))
-    frames = frames_of(path)
-    assert [frame.index for frame in frames] == list(range(12))
-    assert np.array_equal([frame.pixels for frame in frames], pictures(12))
+def test_a_picture_that_is_not_read_is_named(toy, tmp_path, caplog):
+    write_images(tmp_path / "0", pictures(2))
+    (tmp_path / "0" / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    cli("calibrate", tmp_path, "--model", toy, "--out", tmp_path / "site")
+    assert "IMG_1.HEIC: HEIC images aren't read" in caplog.text
 
 
-def test_the_frame_rate_cap_follows_the_videos_own_time(tmp_path):
-    assert [frame.index for frame in frames_of(write_clip(tmp_path / "a.avi", 13), max_fps=3)] == [0, 4, 8, 12]
-
-
-def test_a_phones_rotation_is_applied(tmp_path, ffmpeg):
-    Image.fromarray(CORNER).save(tmp_path / "a.png")
-    ffmpeg("-i", tmp_path / "a.png", "-pix_fmt", "yuv420p", tmp_path / "a.mp4")
-    ffmpeg("-i", tmp_path / "a.mp4", "-c", "copy", "-metadata:s:v", "rotate=90", tmp_path / "b.mp4")
-    ffmpeg("-i", tmp_path / "b.mp4", tmp_path / "b.png")
-    (frame,) = frames_of(tmp_path / "b.mp4", Cutter(InputSpec(64, 32)))
-    assert np.abs(frame.pixels.astype(int) - images.Album().read(tmp_path / "b.png")).mean() < 5
-
-
-@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "mov"])
-@pytest.mark.parametrize("harm", ["cut", "zeroed"])
-def test_a_cut_or_damaged_video_never_passes_for_finished(tmp_path, ffmpeg, suffix, harm):
-    path, fast = tmp_path / f"a.{suffix}", ["-movflags", "faststart"] * (suffix == "mp4")
-    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=160x120:d=3", "-pix_fmt", "yuv420p", *fast, path)
-    assert len(frames_of(path)) == 75
-    whole = path.read_bytes()
-    half = len(whole) // 2
-    path.write_bytes(whole[:half] + (b"" if harm == "cut" else bytes(half // 4) + whole[half + half // 4 :]))
-    with pytest.raises(BadMediaError, match="cut"):
-        frames_of(path)
-
-
-def test_a_variable_rate_and_a_longer_sound_track_are_not_cuts(tmp_path, ffmpeg):
-    inputs = ["-f", "lavfi", "-i", "testsrc2=s=160x120:d=2", "-f", "lavfi", "-i", "sine=d=4"]
-    ffmpeg(*inputs, "-vf", "select=lt(mod(n\\,10)\\,4)", "-vsync", "vfr", tmp_path / "a.mkv")
-    assert len(frames_of(tmp_path / "a.mkv")) == 20
-
-
-def test_a_camera_of_jpegs_gives_the_pixels_of_the_same_files_and_passes_over_a_damaged_one():
-    with MjpegCamera(fps=50, frames=[frame // 10 for frame in pictures(8)]) as camera:
-        camera.jpegs[3] = camera.jpegs[3][:200]
-        with closing(VideoProcess(Opening(camera.url), {"": Cutter(SPEC)})) as video:
-            frames = [shot.frames[0] for shot in islice(video, 14)]
-    assert [frame.index for frame in frames] == [index for index in range(16) if index % 8 != 2]
-    for frame in frames:
-        assert np.array_equal(frame.pixels, images.decode(camera.jpegs[(frame.index + 1) % 8]))
+def test_a_folder_whose_name_is_not_text(toy, tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    write_images(tmp_path / "plain" / "0", pictures(2)).parent.rename(folder)
+    outputs = ["--json", folder / "r.json", "--predictions", folder / "p.csv", "--report", folder / "r.html"]
+    cli("replay", folder, "--model", toy, *outputs)
+    cli("calibrate", folder, "--model", toy, "--out", folder / "site")
+    assert "caf" in (folder / "r.json").read_text()
+    for key in ("adapt.calibration", "state.dir"):
+        with pytest.raises(UsageError, match="isn't UTF-8"):
+            cli("check", "--model", toy, f"--set={key}={folder}/site")

@@ -20,9 +20,10 @@ def free_port():
 class MjpegCamera:
     """An HTTP camera on loopback that can stop, hang with its sockets open, and change resolution."""
 
-    def __init__(self, fps=20, size=(64, 48), frames=None, authorization=None):
+    def __init__(self, fps=20, size=(64, 48), frames=None, authorization=None, tls=None):
         self.port, self.fps, self.hung, self.authorization = free_port(), fps, False, authorization
-        self.url = f"http://127.0.0.1:{self.port}/video"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/video"
+        self._tls, self.challenge = tls, 'Basic realm="camera"'
         self._server, self.connections = None, 0
         self.show(frames or pictures(40, size=size))
 
@@ -37,7 +38,7 @@ class MjpegCamera:
                 camera.connections += 1
                 allowed = camera.authorization in (None, self.headers["Authorization"])
                 self.send_response(200 if allowed else 401)
-                self.send_header("WWW-Authenticate", 'Basic realm="camera"')
+                self.send_header("WWW-Authenticate", camera.challenge)
                 self.send_header("Content-Type", "multipart/x-mixed-replace; boundary=frame")
                 self.end_headers()
                 number, due = 0, time.monotonic()
@@ -54,6 +55,8 @@ class MjpegCamera:
                 pass
 
         self.hung, self._server = False, ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=[0.1], daemon=True).start()
         return self
 
