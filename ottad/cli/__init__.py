@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ def ottad(context: click.Context) -> None:
     if hasattr(clients, str(context.invoked_subcommand)):  # collecting garbage would be a quarter of their run
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler])

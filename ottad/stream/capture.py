@@ -55,7 +55,7 @@ class Capture:
         from ottad.stream.decoding import Decoder
 
         av.logging.restore_default_callback()
-        av.logging.set_libav_level(av.logging.WARNING)
+        av.logging.set_libav_level(av.logging.ERROR)
         return iter(Decoder(self.opening))
 
     def play(self) -> None:

@@ -17,6 +17,7 @@ from ottad.budget.headroom import cgroup_headroom
 from ottad.errors import UsageError
 from ottad.model import runtime
 from tests.support import LABELS, cli, write_clip
+from tools.rig.camera import MjpegCamera
 from tools.rig.daemon import command, until
 from tools.rig.pictures import pictures, write_images
 

@@ -97,7 +97,15 @@ def roundness(frame):
 def test_pixels_that_are_not_square_are_shown_as_meant(tmp_path, ffmpeg, suffix):
     Image.fromarray(circle(320, 180)).save(tmp_path / "a.png")
     ffmpeg(
-        "-loop", 1, "-i", tmp_path / "a.png", "-t", 0.2, "-vf", "scale=160:180,format=yuv420p", tmp_path / f"a.{suffix}"
+        "-loop",
+        1,
+        "-i",
+        tmp_path / "a.png",
+        "-t",
+        0.2,
+        "-vf",
+        "scale=160:180,setsar=2,format=yuv420p",
+        tmp_path / f"a.{suffix}",
     )
     assert roundness(frames_of(tmp_path / f"a.{suffix}")[0]) == pytest.approx(1, abs=0.1)
 
