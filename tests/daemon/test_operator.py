@@ -104,7 +104,7 @@ def test_the_unit_reaches_what_a_jetson_needs():
 
 
 def test_check_and_export_look_where_the_service_does(run, toy, tmp_path, monkeypatch):
-    assert run.stop() == 0
+    assert run.ask("rollback").returncode == 0 and run.stop() == 0
     assert f"HF_HOME={places.SERVICE_MODELS}" in UNIT.read_text() and f"{places.SERVICE_CONFIG}/" in UNIT.read_text()
     monkeypatch.setattr(os, "environ", dict(os.environ))
     for name, place in {"CONFIG": tmp_path, "STATE": run.folder / "state", "MODELS": tmp_path}.items():

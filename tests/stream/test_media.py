@@ -109,6 +109,7 @@ def test_a_folder_whose_name_is_not_text(toy, tmp_path):
     cli("replay", folder, "--model", toy, *outputs)
     cli("calibrate", folder, "--model", toy, "--out", folder / "site")
     assert "caf" in (folder / "r.json").read_text()
-    for key in ("adapt.calibration", "state.dir"):
+    for text in ("adapt: {calibration: site}", "state: {dir: state}", "model: {name: 'local-dir:.'}"):
+        (folder / "c.yaml").write_text(text)
         with pytest.raises(UsageError, match="isn't UTF-8"):
-            cli("check", "--model", toy, f"--set={key}={folder}/site")
+            cli("check", "--config", folder / "c.yaml")

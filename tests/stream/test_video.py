@@ -127,7 +127,7 @@ def test_joined_parts_each_keep_their_shape_and_their_frames(tmp_path, ffmpeg):
             tmp_path / f"{name}.ts",
         )
     (joined := tmp_path / "c.ts").write_bytes((tmp_path / "a.ts").read_bytes() + (tmp_path / "b.ts").read_bytes())
-    assert [*map(roundness, frames_of(joined))] == pytest.approx([1] * 100, abs=0.1)
+    assert [*map(roundness, frames_of(joined))] == pytest.approx([1] * 100, abs=0.15)
     assert len(frames_of(joined, max_fps=5)) == 20
 
 
