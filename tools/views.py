@@ -90,11 +90,14 @@ def agreement(manifest: Path, model: str, fps: float, limit: int) -> None:
     for method in ("auto", "norm", "tent"):
         with camera_showing([manifest.parent / row["path"] for row in rows], fps) as camera:
             config = {"model": {"name": model}, "adapt": {"method": method}, "sources": [camera.url]}
+            config["watchdog"] = {"overturn_share": 1}
             tops, _ = watch(config, len(rows))
         scored = [(top, rows[frame]["label"]) for (_, frame), top in tops.items() if frame < len(rows)]
         figures = [100 * fmean(top.label == label for top, label in scored if label)]
         for how in ({"replay__fps": fps}, {"replay__protocol": "continual"}):
-            settings = configured(model__name=model, adapt__method=method, replay__limit=limit, **how)
+            settings = configured(
+                model__name=model, adapt__method=method, replay__limit=limit, watchdog__overturn_share=1, **how
+            )
             figures.append(Replay.open(manifest, settings).run(progress=False).accuracy)
         click.echo(f"{method}: live {figures[0]:.1f}, replay {figures[1]:.1f}, in full batches {figures[2]:.1f}")
 

@@ -44,7 +44,7 @@ def saved(tmp_path):
 
 
 def test_a_restart_resumes_and_an_export_loads_in_plain_timm(daemon, tmp_path):
-    config = {"sources": [write_clip(tmp_path / "a.avi", 200)]} | TENT
+    config = {"sources": [write_clip(tmp_path / "a.avi", 200)], "adapt": {"method": "tent", "lr": 0.001}}
     assert daemon(config).finish() == 0
     second = daemon(config)
     assert second.finish() == 0 and max(each.model_version for each in second.predictions()[:16]) > 4
