@@ -102,16 +102,17 @@ class BalancedMemory(Stateful):
 class Supports(Stateful):
     """T3A's most certain features of each class, starting from the classifier's own rows."""
 
-    shared = ("classes", "per_class")
+    shared = ("classes", "per_class", "kept")
 
-    def __init__(self, weight: Tensor, bias: Tensor, per_class: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor, per_class: int, *, unit_length: bool = True) -> None:
         self.classes, self.per_class = len(weight), per_class
+        self.kept = functional.normalize if unit_length else torch.clone
         logits = functional.linear(weight, weight, bias)
-        self.features, self.labels, self.doubts = functional.normalize(weight), logits.argmax(1), entropy(logits)
+        self.features, self.labels, self.doubts = self.kept(weight), logits.argmax(1), entropy(logits)
 
     def add(self, features: Tensor, logits: Tensor) -> None:
         finite = logits.isfinite().all(1)
-        features = torch.cat([self.features, functional.normalize(features[finite])])
+        features = torch.cat([self.features, self.kept(features[finite])])
         labels = torch.cat([self.labels, logits[finite].argmax(1)])
         doubts = torch.cat([self.doubts, entropy(logits[finite])])
         order = doubts.argsort(stable=True)

@@ -1,5 +1,7 @@
 """Classifiers rebuilt from the frozen model's most certain features."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,13 +21,14 @@ class T3a(Adapter):
     trains, statistics = "none", STORED
     refines = ("the classifier made of prototypes",)
     supports: Count = 20
+    unit_length: ClassVar[bool] = True
 
     def setup(self) -> None:
         if not self.model.has_plain_head:
             raise UsageError(
                 f"`adapt.method`: `{self.config.method}` stands in for one linear head, and {self.model.name} has more"
             )
-        self.bank = Supports(*self.model.head(), self.supports)
+        self.bank = Supports(*self.model.head(), self.supports, unit_length=self.unit_length)
 
     def reserved_bytes(self) -> int:
         return 4 * self.supports * self.model.head()[0].numel()
@@ -47,6 +50,7 @@ class Tast(T3a):
 
     paper = "Jang et al. 2023"
     optimizer, lr, lr_batch = "adam", 1e-3, None
+    unit_length = False
     heads: Count = 5
     neighbours: Count = 4
 
@@ -57,11 +61,11 @@ class Tast(T3a):
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         features = self.features(x, learn)
-        near = nearest(features, self.bank.features, min(self.neighbours, self.supports))
+        near = nearest(features, functional.normalize(self.bank.features), min(self.neighbours, self.supports))
         means = self.bank.means()
         with torch.no_grad():
             votes = self.ensemble(self.bank.features[near.flatten()], means).unflatten(1, near.shape)
         yield Output(votes.softmax(3).mean((0, 2)).clamp(min=1e-30).log())
         target = functional.one_hot(votes.argmax(3), self.model.classes).float().mean(2)
-        own = self.ensemble(functional.normalize(features), means).log_softmax(2)
+        own = self.ensemble(features, means).log_softmax(2)
         self.descend(functional.kl_div(own, target, reduction="sum") / target[0].numel(), len(x))

@@ -35,7 +35,7 @@ class Decoder:
                 if (stream := container.streams.best("video")) is None or stream.codec_context is None:
                     raise BadMediaError("has no video that can be decoded")
                 assert isinstance(stream, av.VideoStream)
-                check_size(stream.width, stream.height)
+                check_size(stream.codec_context.width, stream.codec_context.height)
                 yield from self._pictures(container, stream)
                 if not self._live:
                     self._check_whole(container, stream)

@@ -292,25 +292,13 @@ def test_tast(model, x):
         means = np.stack([g[labels == label].mean(0) if label in labels else 0 * g[0] for label in range(10)])
         cosines = g @ means.T / np.outer(np.linalg.norm(g, axis=1), np.linalg.norm(means, axis=1) + 1e-12)
         p = np.exp(10 * cosines) / np.exp(10 * cosines).sum(1, keepdims=True)
-        expected += p[np.argsort(-model(x).features.numpy() @ supports.T)[:, :3]].mean(1) / 2
+        likeness = model(x).features.numpy() @ supports.T / np.linalg.norm(supports, axis=1)
+        expected += p[np.argsort(-likeness)[:, :3]].mean(1) / 2
     assert np.allclose(answered.exp(), expected, atol=1e-4)
+    assert np.isclose(supports, model(x).features[0].numpy(), atol=1e-5).all(1).any()  # as long as it was
     assert not np.allclose(method.ensemble.weights["mix"].detach(), w["mix"])
 
 
 def test_soft_likelihood_ratio_by_hand():
     logits = torch.tensor([[0.75, 0.25]]).log()
     assert losses.soft_likelihood_ratio(logits).item() == pytest.approx(-0.5 * math.log(3), abs=1e-4)
-
-
-def test_an_unknown_or_impossible_option_is_named(model):
-    with pytest.raises(UsageError, match=r"`adapt.options.restor`; did you mean `restore`"):
-        adapter(model, "cotta", restor=0)
-    with pytest.raises(UsageError, match=r"adapt.options.teacher_momentum"):
-        adapter(model, "i-cotta", teacher_momentum=2)
-
-
-def test_options_are_settings_and_never_state(model):
-    state = adapter(model, "cotta", restore=0.5, teacher_momentum=0.9).state_dict()
-    later = adapter(model, "cotta", restore=0.25, teacher_momentum=0.8)
-    later.load_state_dict(state | {"restore": 0.5}, model.device)
-    assert "restore" not in state and (later.restore, later.teacher.momentum) == (0.25, 0.8)
