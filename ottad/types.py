@@ -37,6 +37,7 @@ class Frame:
     arrived: float = 0.0  # monotonic seconds, for deadlines
     health: FrameHealth = "ok"
     region: str = ""
+    scene: int | None = None  # the same for as long as its view doesn't change
 
     @property
     def view(self) -> str:

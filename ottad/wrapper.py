@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from ottad.errors import UsageError
 from ottad.model.loading import has_timms_head
 from ottad.stream.geometry import Cutter
 from ottad.stream.splitter import Splitter
-from ottad.types import Frame, FrameHealth, Pixels
+from ottad.types import Frame, Pixels
 from ottad.views import WHOLE
 
 
@@ -47,6 +48,7 @@ class Adaptive:
             net: Any = copy.deepcopy(model)
             net.has_timms_head = has_timms_head(net)
             self.engine = Engine(Backbone(net, config.model), config)
+        self.engine.model.compile()
         self.health: list[str] = []
         self.reliable: list[bool] = []
         self._split = Splitter({WHOLE: Cutter(self.engine.model.input)})
@@ -62,12 +64,14 @@ class Adaptive:
         model = self.engine.model
         if not len(batch):
             return torch.empty(0, model.net.num_classes, device=model.device)
+        images: Tensor | list[Pixels]
         if isinstance(batch, Tensor):
-            images, health = self._from_tensor(batch)
+            images, frames = self._from_tensor(batch)
         else:
             frames = [self._frame(_rgb(image)) for image in batch]
-            images, health = model.to_images([frame.pixels for frame in frames]), [frame.health for frame in frames]
-        answers = self.engine.predict(images, health)
+            images = [frame.pixels for frame in frames]
+        health, scenes = [frame.health for frame in frames], [frame.scene for frame in frames]
+        answers = self.engine.predict(images, health, scenes=scenes)
         self.engine.update()
         self.health = [note.health for note in answers.notes]
         self.reliable = [note.doubt is None for note in answers.notes]
@@ -77,7 +81,7 @@ class Adaptive:
     def _frame(self, picture: Pixels) -> Frame:
         return self._split(picture).frames[0]
 
-    def _from_tensor(self, batch: Tensor) -> tuple[Tensor, list[FrameHealth]]:
+    def _from_tensor(self, batch: Tensor) -> tuple[Tensor, list[Frame]]:
         model = self.engine.model
         shape = (model.channels, model.input.height, model.input.width)
         if batch.shape[1:] != shape or not batch.is_floating_point():
@@ -87,9 +91,9 @@ class Adaptive:
         images = model.denormalise(batch.detach())
         finite = images.sum((1, 2, 3)).isfinite().tolist()
         pixels = (images * 255).clamp_(0, 255).round_().byte().cpu().numpy()
+        frames = [self._frame(np.asarray(cv2.merge(tuple(planes)))) for planes in pixels]
         return images, [
-            self._frame(np.asarray(cv2.merge(tuple(p)))).health if ok else "invalid"
-            for p, ok in zip(pixels, finite, strict=True)
+            frame if ok else replace(frame, health="invalid") for frame, ok in zip(frames, finite, strict=True)
         ]
 
 

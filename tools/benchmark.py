@@ -1,41 +1,45 @@
-"""ottad beside plain PyTorch and ONNX Runtime, interleaved in one run, with the same threads.
+"""ottad beside OpenVINO and plain PyTorch, taking turns in one run, with the same threads.
 
     python -m tools.benchmark engine STREAM.csv CALIBRATION_PHOTOS
-    python -m tools.benchmark daemon VIDEO
+    python -m tools.benchmark daemon VIDEO... [--bays BAYS.csv]
 
-STREAM.csv is a replay manifest of varied, degraded frames, on which `auto` learns. It needs `pip install ".[bench]"`.
+STREAM.csv is a replay manifest of varied, degraded frames, on which `auto` learns. BAYS.csv has the columns `bay`,
+`left`, `top`, `width` and `height`. OpenVINO gets the precision that passed ottad's check.
 """
 
+import csv
+import json
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice, takewhile
-from operator import itemgetter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
-import cv2
-import onnxruntime
+import psutil
 import timm
-import torch
-from PIL import Image
+import zmq
 from tabulate import tabulate
-from torch import nn
 
-from ottad import Prediction
-from ottad.backends.kernels import PackedLinear
-from ottad.bench import Step, engine_step, on_pixels, plain_loop, race
+from ottad.backends.backbone import Backbone
+from ottad.bench import engine_step, on_pixels, plain_loop, race
 from ottad.calibrate import calibrate
-from ottad.config.loader import load_config
-from ottad.demo.show import listen_to_daemon
 from ottad.engine import Engine, open_model
 from ottad.stream.geometry import Cutter
-from tools.common import FILE, rate_of, samples_of
+from ottad.types import Pixels
+from tools import plain
+from tools.common import FILE, rehearsed, samples_of
+from tools.rig.daemon import OTTAD
+from tools.rig.pictures import pictures
+from tools.rig.playing import VIT, configured
 
-MODELS = ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "vit_small_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1k")
+MODELS = (VIT, "vit_small_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k")
 models_option = click.option("--model", "models", multiple=True, default=MODELS)
+scratch = tempfile.TemporaryDirectory(prefix="ottad-")
 
 
 @click.group(help=__doc__)
@@ -43,25 +47,32 @@ def main() -> None:
     pass
 
 
-def onnx_step(net: nn.Module, batch: int) -> Step:
-    graph = torch.onnx.export(net, (torch.zeros(batch, 3, 224, 224),), input_names=["x"], verbose=False).model_proto
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow whoever runs next
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options)
-    return on_pixels(net, lambda x: session.run(None, {"x": x.numpy()}))
+def compiled(name: str, sample: list[Pixels], **settings: Any) -> Backbone:
+    model = open_model(configured(model__name=name, **settings))
+    model.compile(model.to_images(sample))
+    return model
 
 
-def multiply_limit() -> dict[str, float]:
-    """GFLOPs a second on 2048-square matrices."""
-    a = torch.randn(2048, 2048)
-    packed, half = PackedLinear(a, None), a.bfloat16()
-    steps = {
-        "float32, torch": lambda _: a @ a,
-        "float32, oneDNN": lambda _: packed.multiply(a, torch.float32),
-        "bfloat16": lambda _: half @ half,
-    }
-    return {name: round(rate * 2 * 2048**3 / 1e9) for name, rate in race(steps, [a.numpy()], 1, 5, 1).items()}
+def plain_graph(name: str, batch: int) -> Path:
+    plain.write_graph(
+        timm.create_model(name, pretrained=True), batch, file := Path(scratch.name, f"{time.time_ns()}.xml")
+    )
+    return file
+
+
+def show(rows: Iterator[dict[str, Any]]) -> None:
+    click.echo(tabulate(list(rows), "keys", "github", floatfmt=".2f"))
+
+
+def with_few_classes(name: str, sample: list[Pixels]) -> Engine:
+    """`auto` on adapted weights. A head of four classes is no quicker than the real one."""
+    from safetensors.torch import save_file
+
+    save_file(
+        timm.create_model(name, pretrained=True, num_classes=4).state_dict(), file := f"{scratch.name}/few.safetensors"
+    )
+    engine = Engine(compiled(name, sample, model__checkpoint=file), configured(budget__compute_ratio=1.3))
+    return rehearsed(engine, pictures(64, size=(224, 224)))
 
 
 @main.command()
@@ -70,78 +81,92 @@ def multiply_limit() -> dict[str, float]:
 @models_option
 @click.option("--rounds", default=5)
 def engine(stream: Path, photos: Path, models: list[str], rounds: int) -> None:
-    """Frames in memory to answers."""
-    rows = []
-    for name in models:
-        model, net = open_model(load_config(None, {"model.name": name})), timm.create_model(name, True).eval()
-        frames = [Cutter(model.input)(sample.load()) for sample in samples_of(stream, model)[:1000]]
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(calibrate(model, photos).to_bytes(model))
-            for batch in (16, 1):
-                settings = [{"adapt.method": "source"}, {"adapt.method": "tent"}, {"adapt.calibration": file.name}]
-                source, tent, auto = (Engine(model, load_config(None, each)) for each in settings)
-                race({"": engine_step(auto)}, frames[-448:], 16, 1, 14)  # past its trial, and into learning
-                before = auto.updates, auto.allowance.flops, auto.allowance.frames
+    """Frames in memory to answers, every one different."""
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for name in models:
+            model = open_model(configured(model__name=name))
+            frames = [Cutter(model.input)(sample.load()) for sample in samples_of(stream, model)[:1000]]
+            (file := Path(scratch.name, "site")).write_bytes(calibrate(model, photos).to_bytes(model))
+            model.compile(model.to_images(frames[:2]))
+            adapted, net = with_few_classes(name, frames[:2]), timm.create_model(name, pretrained=True)
+            for batch in (1, 16):
+                learning = Engine(model, configured(adapt__calibration=str(file)))
+                for each in (learning, adapted):  # past the trial, and onto compiled weights
+                    race({"": engine_step(each)}, frames[-448:], batch, 1, 224 // batch)
                 steps = {
-                    "source": engine_step(source),
-                    "ONNX Runtime": onnx_step(net, batch),
-                    "plain": on_pixels(net, plain_loop(net, tent=False)),
-                    "auto": engine_step(auto),
-                    "tent": engine_step(tent),
+                    "OpenVINO": plain.classifier(plain_graph(name, batch), model.compiled.precision or "f32"),
+                    "source": engine_step(Engine(model, configured(adapt__method="source"))),
+                    "adapted": engine_step(adapted),
                     "plain Tent": on_pixels(net, plain_loop(net, tent=True)),
+                    "learning": engine_step(learning),
                 }
-                rates = race(steps, frames, batch, rounds, 32 // batch)
-                cost = (auto.allowance.flops - before[1]) / (auto.allowance.frames - before[2]) / model.forward_flops
-                ratios = {
-                    "source/ONNX": rates["source"] / rates["ONNX Runtime"],
-                    "auto/plain Tent": rates["auto"] / rates["plain Tent"],
-                }
-                state = {"auto's updates": auto.updates - before[0], "its cost": cost}
-                rows.append({"model": name.partition(".")[0], "batch": batch, **rates, **ratios, **state})
-    click.echo(tabulate(rows, "keys", "github", floatfmt=".2f"))
-    click.echo(f"\nMatrix multiply, GFLOPs a second: {multiply_limit()}")
+                before, rates = learning.updates, race(steps, frames, batch, rounds, 48 // batch)
+                ratios = {f"{each}/OpenVINO": rates[each] / rates["OpenVINO"] for each in ("source", "adapted")}
+                ratios["learning/Tent"] = rates["learning"] / rates["plain Tent"]
+                about = {"model": name.partition(".")[0], "in": model.compiled.precision, "batch": batch}
+                yield about | rates | ratios | {"updates": learning.updates - before}
+
+    show(rows())
 
 
-@main.command(hidden=True)
-@click.argument("video")
-@click.argument("name")
-@click.argument("method")
-def loop(video: str, name: str, method: str) -> None:
-    """The baseline: read, transform, forward and maybe backward. Prints its rate after the first batch."""
-    net = timm.create_model(name, pretrained=True)
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
-    step, capture, times = plain_loop(net, tent=method == "tent"), cv2.VideoCapture(video), []
-    frames = (
-        transform(Image.fromarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB)))
-        for _, bgr in takewhile(itemgetter(0), iter(capture.read, None))
-    )
-    while batch := list(islice(frames, 16)):
-        step(torch.stack(batch))
-        times += [time.perf_counter()] * len(batch)
-    click.echo(rate_of(times))
+def run_daemon(config: dict[str, Any], views: int) -> tuple[float, float, float]:
+    """Pictures a second and CPU seconds a picture, from the 16th on, and the share of answers that were reused."""
+    folder = Path(tempfile.mkdtemp(dir=scratch.name))
+    publish = {"endpoint": f"ipc://{folder}/out", "wait_for_subscriber": True}
+    own = {"publish": publish, "state": {"dir": str(folder)}, "control": {"endpoint": f"ipc://{folder}/c"}}
+    (folder / "c.yaml").write_text(json.dumps(config | own | {"http": {"listen": "off"}}))
+    with zmq.Context.instance().socket(zmq.SUB) as socket:
+        socket.connect(publish["endpoint"])
+        socket.subscribe("prediction/")
+        process = psutil.Popen([*OTTAD, "run", "--config", folder / "c.yaml"], stderr=subprocess.DEVNULL)
+        count = reused = 0
+        while socket.poll(200) or process.status() != psutil.STATUS_ZOMBIE:
+            with suppress(zmq.Again):
+                reused += b'"reused":true' in socket.recv_multipart(zmq.NOBLOCK)[1]
+                count, end = count + 1, time.perf_counter()
+                if count == 16 * views:
+                    start, spent = end, sum(sum(each.cpu_times()[:4]) for each in [process, *process.children()])
+        spent = sum(process.cpu_times()[:4]) - spent
+        process.wait()
+    timed = count / views - 16
+    return timed / (end - start), spent / timed, reused / count
+
+
+def run_loop(video: Path, graph: Path, precision: str, boxes: list[list[float]]) -> tuple[float, float]:
+    said = subprocess.check_output([sys.executable, "-m", "tools.plain", video, graph, precision, json.dumps(boxes)])
+    count, seconds, cpu_s = map(float, said.split())
+    return count / seconds, cpu_s / count
 
 
 @main.command()
-@click.argument("video", type=FILE)
+@click.argument("videos", nargs=-1, type=FILE)
 @models_option
+@click.option("--bays", type=FILE)
+@click.option("--calibration", type=FILE)
 @click.option("--rounds", default=3)
-def daemon(video: Path, models: list[str], rounds: int) -> None:
-    """`ottad run`, from a video to a subscriber, beside a plain loop. Each is timed after its start-up."""
-    rows = []
-    for name in models:
-        for method in ("source", "tent"):
-            ours, plain = [], []
-            for _ in range(rounds):
-                with tempfile.TemporaryDirectory() as folder:
-                    heard = listen_to_daemon(Path(folder), video, "--model", name, "--method", method)
-                    ours.append(rate_of([time.perf_counter() for message in heard if isinstance(message, Prediction)]))
-                plain.append(
-                    float(
-                        subprocess.check_output([sys.executable, "-m", "tools.benchmark", "loop", video, name, method])
-                    )
-                )
-            rows.append([name.partition(".")[0], method, median(ours), median(plain), median(ours) / median(plain)])
-    click.echo(tabulate(rows, ["model", "method", "ottad run", "plain loop", "ratio"], "github", floatfmt=".2f"))
+def daemon(videos: list[Path], models: list[str], bays: Path | None, calibration: Path | None, rounds: int) -> None:
+    """`ottad run` with `auto` and a warm cache, from a video to a subscriber, beside a plain loop."""
+    table = csv.DictReader(bays.read_text().splitlines()) if bays else []
+    boxes = {row["bay"]: [float(row[key]) for key in ("left", "top", "width", "height")] for row in table}
+    regions = [{"name": f"bay{name}", "roi": box} for name, box in boxes.items()]
+    views = [*boxes.values()] or [[0, 0, 1, 1]]
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for name in models:
+            precision = compiled(name, pictures(2, size=(224, 224))).compiled.precision or "f32"
+            graph = plain_graph(name, len(views))
+            for video in videos:
+                config = {"model": {"name": name}, "sources": [{"uri": str(video), "regions": regions}]}
+                config["adapt"] = {"calibration": calibration and str(calibration)}
+                turns = [
+                    (*run_daemon(config, len(views)), *run_loop(video, graph, precision, views)) for _ in range(rounds)
+                ]
+                ours, our_cpu, reused, theirs, their_cpu = map(median, zip(*turns, strict=True))
+                about = {"model": name.partition(".")[0], "video": video.name, "reused": reused}
+                yield about | {"ottad": ours, "loop": theirs, "speed": ours / theirs, "CPU saving": their_cpu / our_cpu}
+
+    show(rows())
 
 
 if __name__ == "__main__":

@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import torch
 
+from ottad.auto import look
+from ottad.auto.bank import Bank
 from ottad.backends.backbone import Backbone
+from ottad.engine import Engine
+from ottad.model import norms
 from ottad.replay.layouts import read_dataset
 from ottad.replay.samples import Sample
+from ottad.types import Pixels
 from tools.rig.daemon import Daemon
 from tools.rig.playing import VIT
 
@@ -34,3 +40,13 @@ def samples_of(manifest: Path, model: Backbone) -> list[Sample]:
 def rate_of(times: list[float]) -> float:
     """Frames a second from each frame's time of answer, after the first batch of 16."""
     return (len(times) - 16) / (times[-1] - times[15])
+
+
+def rehearsed(engine: Engine, days: list[Pixels]) -> Engine:
+    """Random weights pass no exam, so the source's norm layers, nudged, stand in for rehearsed ones."""
+    model, x = engine.model, engine.model.to_images(days).cpu()
+    logits = 9 * torch.eye(model.classes).repeat(len(days) // model.classes, 1)
+    bank = Bank.choose([*(255 * x).byte()], logits, logits, look.measure(x), len(days))
+    weights = {name: model.source[name] * 1.01 for name in norms.trainable_names(model.net, "norm")}
+    engine.adapter.repertoire.adopt(weights, bank, gathered=False)
+    return engine

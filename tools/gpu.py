@@ -10,14 +10,13 @@ import timm
 import torch
 from tabulate import tabulate
 
-from ottad.auto import look
-from ottad.auto.bank import Bank
 from ottad.backends.backbone import Backbone
 from ottad.bench import Step, engine_step, on_pixels, plain_loop, race
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
-from ottad.model import norms, runtime
+from ottad.model import runtime
 from ottad.types import Pixels
+from tools.common import rehearsed
 from tools.rig.pictures import pictures
 from tools.rig.playing import configured
 
@@ -29,16 +28,6 @@ def engine_for(name: str, method: str, *, graphs: bool = True) -> Engine:
     model = Backbone(timm.create_model(name, num_classes=_CLASSES), ModelConfig(device="cuda"))
     model.graphs.enabled = graphs
     return Engine(model, configured(adapt__method=method, watchdog__enabled=False))
-
-
-def rehearsed(engine: Engine, days: list[Pixels]) -> Engine:
-    """Random weights pass no exam, so the source's norm layers stand in for rehearsed ones."""
-    model, x = engine.model, engine.model.to_images(days).cpu()
-    logits = 9 * torch.eye(_CLASSES).repeat(len(days) // _CLASSES, 1)
-    bank = Bank.choose([*(255 * x).byte()], logits, logits, look.measure(x), len(days))
-    weights = {name: model.source[name] for name in norms.trainable_names(model.net, "norm")}
-    engine.adapter.repertoire.adopt(weights, bank, gathered=False)
-    return engine
 
 
 def contenders(name: str, days: list[Pixels]) -> dict[str, Step]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ottad.backends.compiled import Compiled
 from ottad.backends.eager import Eager, Pass
 from ottad.backends.flops import count_flops
 from ottad.backends.graphs import Graphs
@@ -34,6 +35,9 @@ class Backbone(Network):
         self._backward_flops: dict[frozenset[str], int] = {}
         self._idle: list[Eager] = []
         self._check_runs()
+        self.compiled = Compiled(self, self._in_float32, half=self._half is not None)
+        if config.backend == "eager":
+            self.compiled.allowed = self.graphs.enabled = False
 
     @classmethod
     def load(cls, config: ModelConfig) -> Self:
@@ -55,6 +59,10 @@ class Backbone(Network):
     ) -> Pass:
         """Run `images`, in [0, 1]. `low_precision` allows 16-bit arithmetic where the hardware is faster at it."""
         weights, count = weights or {}, len(images)
+        fixed = not (grad or (self.statistic_names and statistics != norms.STORED))
+        if fixed and (result := self.compiled(images, weights, stage_features=stage_features)):
+            self.spend(count * self.forward_flops)
+            return result
         half = self._half is not None and (low_precision or self._always_half)
 
         def run(inputs: Sequence[Tensor]) -> Pass:
@@ -75,11 +83,19 @@ class Backbone(Network):
     @cached_property
     def has_plain_head(self) -> bool:
         """Whether `head` alone turns the features into the logits. With two heads, it doesn't."""
-        with self._backend() as backend, torch.no_grad():
-            logits, features, _ = backend(self._blank() + 0.5, {}, norms.STORED, stage_features=False)
+        logits, features, _ = self._in_float32(self._blank() + 0.5)
         weight, bias = self.head()
         fits = features.shape[1] == weight.shape[1]
         return fits and bool((functional.linear(features, weight, bias) - logits).norm() <= 0.01 * logits.norm())
+
+    def compile(self, sample: Tensor | None = None) -> None:
+        """Now, checked on a `sample` of images, or with none in the background while passes go on."""
+        self.compiled.start(self.forward_flops, sample)
+
+    def _in_float32(self, images: Tensor) -> Pass:
+        """For checks: it isn't counted."""
+        with self._backend() as backend, torch.no_grad():
+            return backend(images, {}, norms.STORED, stage_features=False)
 
     def _blank(self) -> Tensor:
         return torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)

@@ -26,9 +26,10 @@ class Pass(NamedTuple):
 class Eager:
     """One pass at a time. It reroutes layers in a copy of the modules, which shares the network's tensors."""
 
-    def __init__(self, network: Network, gradient_type: torch.dtype) -> None:
+    def __init__(self, network: Network, gradient_type: torch.dtype, *, plain: bool = False) -> None:
+        """`plain` keeps to the operations that a compiler knows."""
         self._network = network
-        self._net = net = copy.deepcopy(network.net, {id(tensor): tensor for tensor in network.source.values()})
+        self.net = net = copy.deepcopy(network.net, {id(tensor): tensor for tensor in network.source.values()})
         self._slots = {name: self._slot(name) for name in network.source}
         self._classifier = classifier(net)
         modules = dict(net.named_modules())
@@ -37,7 +38,9 @@ class Eager:
 
         self._folding = Folding()
         self._norms = BatchNorms(net, self._folding.absorbs)
-        self._kernels = Kernels(net, enabled=runtime.has_avx512(network.device), gradient_type=gradient_type)
+        self._kernels = Kernels(
+            net, enabled=runtime.has_avx512(network.device) and not plain, gradient_type=gradient_type
+        )
         vit.shorten(net, self._kernels)
         if self._kernels.enabled and network.statistic_names:
             sample = torch.rand(1, 3, network.input.height, network.input.width, generator=torch.Generator())
@@ -56,7 +59,7 @@ class Eager:
             for stage in self._stages if stage_features else ():
                 hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
                 hooks.enter_context(hook)
-            logits = self._net(self._network.normalise(images)).float()
+            logits = self.net(self._network.normalise(images)).float()
         features = self._pool(read[0].float())
         # Some networks name no stages, and some fold a frame's patches into the batch.
         summaries = [each for each in summaries if len(each) == len(images)]
@@ -76,8 +79,8 @@ class Eager:
         if x.ndim == 2:
             return x
         if x.ndim == 3:
-            return x[:, 0] if getattr(self._net, "cls_token", None) is not None else x.mean(1)
-        return x.mean((1, 2) if str(getattr(self._net, "output_fmt", "")).endswith("NHWC") else (2, 3))
+            return x[:, 0] if getattr(self.net, "cls_token", None) is not None else x.mean(1)
+        return x.mean((1, 2) if str(getattr(self.net, "output_fmt", "")).endswith("NHWC") else (2, 3))
 
     def _summary(self, output: Tensor | tuple[Tensor, ...]) -> Tensor:
         pooled = self._pool(output if isinstance(output, Tensor) else output[0]).float()
@@ -85,7 +88,7 @@ class Eager:
 
     def _slot(self, name: str) -> tuple[dict[str, Any], str]:
         path, _, leaf = name.rpartition(".")
-        module = self._net.get_submodule(path)
+        module = self.net.get_submodule(path)
         return (module._parameters if leaf in module._parameters else module._buffers), leaf
 
     @contextmanager

@@ -65,7 +65,9 @@ def _merged(outer: ModelConfig, inner: ModelConfig) -> ModelConfig:
     given = inner.model_dump(exclude_unset=True) | {"threads": outer.threads}
     if "name" not in given:
         return outer.model_copy(update=given)
-    return inner.model_copy(update={"device": outer.device, "precision": outer.precision} | given)
+    return inner.model_copy(
+        update={"device": outer.device, "precision": outer.precision, "backend": outer.backend} | given
+    )
 
 
 def _feed(top: Config, own: Config, chosen: Config, source: SourceConfig, boxes: dict[str, Box | None]) -> Feed:

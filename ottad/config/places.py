@@ -25,6 +25,11 @@ def state_directory() -> Path:
     return _from_systemd("STATE_DIRECTORY") or home / "ottad"
 
 
+def cache_directory() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return _from_systemd("CACHE_DIRECTORY") or home / "ottad"
+
+
 def look_where_the_service_does(config: Path | None) -> bool:
     """Whether this is the service's config. If so, take its state and models, as the unit does."""
     if config is None or not config.absolute().is_relative_to(SERVICE_CONFIG):

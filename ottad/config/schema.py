@@ -65,7 +65,10 @@ class ModelConfig(Section):
     )
     device: str = key("auto", "`auto`, `cpu`, `cuda` or `cuda:N`.", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     precision: Literal["auto", "float32", "mixed"] = key(
-        "auto", "`auto` is mixed on CUDA. A CPU with bfloat16 uses it for gradients and for corrected frames."
+        "auto", "`auto` is mixed on CUDA. A CPU with bfloat16 uses it for gradients, and where a check allows."
+    )
+    backend: Literal["auto", "eager"] = key(
+        "auto", "`auto` compiles for OpenVINO on a CPU, and records CUDA graphs on a GPU."
     )
     threads: Count | None = key(
         None, "Compute threads. Default: the physical cores at hand, or 1 beside a GPU.", le=1024

@@ -64,10 +64,11 @@ def _certificate(source: SourceConfig) -> str | None:
 class Reader(threading.Thread):
     """`feeds` are all those of one source, each with its model's input."""
 
-    def __init__(self, feeds: list[tuple[Feed, InputSpec]], inbox: Inbox, report: Report) -> None:
+    def __init__(self, feeds: list[tuple[Feed, InputSpec]], inbox: Inbox, report: Report, *, reuses: bool) -> None:
         self.feeds = [feed for feed, _ in feeds]
         self.source = source = self.feeds[0].source
         super().__init__(name=f"reader {source.name}", daemon=True)
+        self.reuses = reuses
         self.live = uris.is_live(source.uri)
         self.state: State = "starting"
         self.trouble = ""  # why it is lost, or has failed
@@ -116,6 +117,7 @@ class Reader(threading.Thread):
             max_fps=source.max_fps,
             first_index=self._next_index,
             overview=True,
+            lazy=self.reuses,
         )
         with closing(self.video) as video:
             for item in video:
@@ -124,7 +126,7 @@ class Reader(threading.Thread):
                 self._deliver(item) if isinstance(item, Shot) else self._lost(item)
 
     def _read_images(self, files: list[Path]) -> None:
-        split, album = Splitter(self.cutters, overview=True), images.Album(files)
+        split, album = Splitter(self.cutters, overview=True, lazy=self.reuses), images.Album(files)
         for index, path in enumerate(files):
             if self._stopping.is_set():
                 return
@@ -150,7 +152,7 @@ class Reader(threading.Thread):
                 "source_blind" if reason else "source_seeing", reason or "it shows a scene again", self.source.name
             )
         if shot.overview is not None:
-            self.overview = shot.overview.copy()
+            self.overview = shot.overview
         for feed in self.feeds:
             self._inbox.put(feed.name, [frame for frame in shot.frames if frame.region in feed.boxes], self._stopping)
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from queue import SimpleQueue
 from typing import Any
 
+from ottad import methods
 from ottad.budget.scheduler import Batch, Scheduler
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
 from ottad.config import uris
@@ -36,6 +37,8 @@ class Service:
         self.device = main_device(self.models)
         self._planner = open_planner(config, self.models)
         self._room = Room(self._planner, self._planner.fit(config), self._replanned)
+        for model in self.models.values():
+            model.compile()
         self.inbox = Inbox(Scheduler(config.budget, time.monotonic))
         self.engines = Engines(self.models, outputs.event)
         self.readers: dict[str, Reader] = {}
@@ -100,6 +103,8 @@ class Service:
                 return
             self._room.start_from(fit)
             runtime.tune_allocator(tight_memory=config.budget.memory_mb is not None)
+            for model in self.models.values():
+                model.compiled.allowed &= config.budget.memory_mb is None
             self._install(config, readers)
             waiting = [name for name in Config.model_fields if getattr(loaded, name) != getattr(config, name)]
             more = f"; changes to {', '.join(waiting)} need a restart" if waiting else ""
@@ -115,8 +120,11 @@ class Service:
         readers = {}
         for name, group in groupby(feeds_of(config), key=lambda feed: feed.source.name):
             feeds = [(feed, self.models[feed.setup.model].input) for feed in group]
-            unchanged = name in self.readers and self.readers[name].source == feeds[0][0].source
-            readers[name] = self.readers[name] if unchanged else Reader(feeds, self.inbox, self.outputs.event)
+            reuses = config.budget.reuse and methods.find(config.adapt.method).reuses
+            reader = self.readers.get(name)
+            if not (reader and reader.source == feeds[0][0].source and (reader.reuses == reuses or not reader.live)):
+                reader = Reader(feeds, self.inbox, self.outputs.event, reuses=reuses)
+            readers[name] = reader
         return readers
 
     def _install(self, config: Config, readers: dict[str, Reader]) -> None:

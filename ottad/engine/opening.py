@@ -22,7 +22,8 @@ def open_model(config: Config) -> Backbone:
     tight_memory = config.budget.memory_mb is not None
     runtime.tune_process(runtime.pick_device(config.model.device), config.model.threads, tight_memory=tight_memory)
     model = Backbone.load(config.model)
-    model.graphs.enabled &= not tight_memory  # their working memory is never given back
+    if tight_memory:  # neither gives its working memory back
+        model.graphs.enabled = model.compiled.allowed = False
     where = f"{model.device} in {model.precision}, with {torch.get_num_threads()} threads"
     log.info("%s (%d classes) runs on %s", model.name, model.classes, where)
     return model

@@ -16,10 +16,11 @@ from ottad.budget.scheduler import Batch
 from ottad.config.schema import BudgetConfig, Config
 from ottad.engine.answers import Answers
 from ottad.engine.guard import Guard
+from ottad.engine.images import Images
 from ottad.engine.snapshots import Snapshots
 from ottad.engine.views import Views
 from ottad.errors import UsageError
-from ottad.types import FrameHealth
+from ottad.types import FrameHealth, Pixels
 from ottad.watchdog.policy import Watchdog
 
 _REPEATS = ("frozen", "hung")
@@ -57,22 +58,26 @@ class Engine:
 
     def predict(
         self,
-        images: Tensor,
+        frames: Tensor | Sequence[Pixels],
         health: Sequence[FrameHealth],
         *,
         views: Sequence[str] = (),
+        scenes: Sequence[int | None] = (),
         learn: bool = True,
         ceiling: Ceiling = UNLIMITED,
     ) -> Answers:
         """Only healthy frames that have changed reach the method. `views` names each frame's, if there are several.
 
-        A still view or a hung camera keeps its last answer, and the rest get the frozen model's.
+        A view whose scene is the same, or a hung camera, keeps its last answer. The rest get the frozen model's.
         """
-        count, views, holding = len(images), views or [""] * len(images), self.watchdog.holding
+        images, count = Images(self.model, frames), len(frames)
+        views, holding = views or [""] * count, self.watchdog.holding
         self.allowance.open(count, ceiling)
         self._pending, answers = None, Answers.pending(health, self.model.classes)
         healthy = [flag == "ok" and not holding for flag in health]
-        still = self._views.unchanged(views, images, healthy) if self.reuse else [False] * count
+        still = (
+            self._views.unchanged(views, scenes, health) if self.reuse and scenes and not holding else [False] * count
+        )
         if rows := [row for row in range(count) if healthy[row] and not still[row]]:
             self._ask_method(images, views, rows, answers, unhealthy=count - sum(healthy), learn=learn)
         if not (holding or answers.rollback):
@@ -88,9 +93,8 @@ class Engine:
 
     def answer(self, batch: Batch) -> Answers:
         """`predict`, for a batch of frames."""
-        images = self.model.to_images([frame.pixels for frame in batch.frames])
-        health, views = [frame.health for frame in batch.frames], [frame.view for frame in batch.frames]
-        return self.predict(images, health, views=views, learn=batch.learn, ceiling=batch.ceiling)
+        pixels, health, views, scenes = zip(*((f.pixels, f.health, f.view, f.scene) for f in batch.frames), strict=True)
+        return self.predict(pixels, health, views=views, scenes=scenes, learn=batch.learn, ceiling=batch.ceiling)
 
     def update(self) -> None:
         """Let the method finish the step that `predict` began, and use what is left of the budget."""
@@ -134,10 +138,10 @@ class Engine:
         self._views.forget_answers()
 
     def _ask_method(
-        self, images: Tensor, views: Sequence[str], rows: list[int], answers: Answers, *, unhealthy: int, learn: bool
+        self, images: Images, views: Sequence[str], rows: list[int], answers: Answers, *, unhealthy: int, learn: bool
     ) -> None:
         """The guard comes first, so the batch that gives a collapse away is answered by the frozen model."""
-        x = images if len(rows) == len(images) else images[rows]
+        x = images[rows]
         self.adapter.paused = self.paused
         steps = self.adapter.step(x, learn)
         with self.allowance.reserving(unhealthy):

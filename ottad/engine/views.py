@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottad.auto import look
 from ottad.engine.answers import Answers, Note
-from ottad.engine.stillness import Stillness, cells_of
+from ottad.engine.images import Images
 from ottad.model.network import Network
 from ottad.types import Light
 from ottad.watchdog.reliability import Evidence, Reliability
@@ -19,21 +19,26 @@ class Views:
     def __init__(self, model: Network, normal: look.Normal | None) -> None:
         self._model, self._normal = model, normal
         self._reliability: dict[str, Reliability] = defaultdict(lambda: Reliability(model.choices))
-        self._stillness: dict[str, Stillness] = defaultdict(Stillness)
+        self._scenes: dict[str, int | None] = {}
         self._last: dict[str, tuple[Tensor, Note]] = {}
 
     def forget_answers(self) -> None:
         """After the weights change."""
-        self._stillness.clear()
+        self._scenes.clear()
         self._last.clear()
 
     def forget(self) -> None:
         self.forget_answers()
         self._reliability.clear()
 
-    def unchanged(self, names: Sequence[str], images: Tensor, healthy: list[bool]) -> list[bool]:
-        rows = zip(names, cells_of(images), healthy, strict=True)
-        return [self._stillness[name].unchanged(cells, healthy=flag) for name, cells, flag in rows]
+    def unchanged(self, names: Sequence[str], scenes: Sequence[int | None], health: Sequence[str]) -> list[bool]:
+        """Whether each frame is of the scene that its view's last answer was for."""
+        still = []
+        for name, scene, flag in zip(names, scenes, health, strict=True):
+            still.append(flag == "ok" and scene is not None and scene == self._scenes.get(name))
+            if flag != "frozen":
+                self._scenes[name] = scene if flag == "ok" else None
+        return still
 
     def repeat(self, names: Sequence[str], answers: Answers, wanted: list[bool]) -> None:
         """Give the `wanted` rows the answer that their view had before them."""
@@ -43,7 +48,7 @@ class Views:
                 answers.notes[row] = note._replace(health=answers.notes[row].health, reused=True)
             self._last[name] = answers.logits[row], answers.notes[row]
 
-    def conclude(self, names: Sequence[str], answers: Answers, images: Tensor) -> None:
+    def conclude(self, names: Sequence[str], answers: Answers, images: Images) -> None:
         """Say which answers can't be relied on."""
         unproved = [row for row, note in enumerate(answers.notes) if note.proved is None and not note.reused]
         lights = dict(zip(unproved, self._lights(images[unproved]), strict=True)) if unproved else {}

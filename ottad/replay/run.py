@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import TextIO
 
@@ -27,6 +28,7 @@ from ottad.replay.scoring import FrozenAnswers, Scoring
 
 _MOST_ROLLBACKS_LISTED = 1000
 _READ_AHEAD_FRAMES = 32
+_FRAMES_WORTH_COMPILING = 512
 
 
 class Replay:
@@ -84,6 +86,8 @@ class Replay:
         engine = self.engine
         if self._footage.protocol == "reset" and cues[0].opens:
             engine.reset()
+        if not self._batches and (self._footage.length or inf) * len(self._footage.cutters) >= _FRAMES_WORTH_COMPILING:
+            self._model.compile(self._model.to_images([frame.pixels for frame in batch.frames]))
         flops, start = engine.allowance.flops, time.perf_counter()
         answers = engine.answer(batch)
         self._note_memory()

@@ -33,16 +33,22 @@ class Capture:
         self.live = uris.is_live(self.opening.uri)
         self.gap_s = 1 / job["max_fps"] if job["max_fps"] else 0.0
         cutters = {region: Cutter(InputSpec(**each.pop("spec")), **each) for region, each in job["cutters"].items()}
-        self.split = Splitter(cutters, overview=job["overview"])
+        self.split = Splitter(cutters, overview=job["overview"], lazy=job["lazy"])
+        self._sent: dict[str, Any] = {}
         self.index = job["first_index"]
 
     def send(self, header: dict[str, Any], *images: Any) -> None:
         self.parent.send_bytes(b"".join([json.dumps(header).encode(), b"\n", *images]))
 
     def send_shot(self, shot: Shot, **stamps: float) -> None:
-        images = [frame.pixels for frame in shot.frames] + ([] if shot.overview is None else [shot.overview])
-        about = {"health": [frame.health for frame in shot.frames], "shapes": [image.shape for image in images]}
-        self.send({"time_s": shot.time_s, "stamps": stamps, **about}, *images)
+        """Pixels that the parent has already are left out, and have no shape."""
+        images = [None if frame.pixels is self._sent.get(frame.region) else frame.pixels for frame in shot.frames]
+        images.append(shot.overview)
+        self._sent = {frame.region: frame.pixels for frame in shot.frames}
+        views = [(frame.health, frame.scene) for frame in shot.frames]
+        shapes = [None if image is None else image.shape for image in images]
+        header = {"time_s": shot.time_s, "stamps": stamps, "views": views, "shapes": shapes}
+        self.send(header, *(image for image in images if image is not None))
 
     def pictures(self) -> Iterator[Picture | None]:
         """A vendor's OpenCV has an FFmpeg of its own, so PyAV's is loaded only where it is needed."""

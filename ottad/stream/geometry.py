@@ -19,13 +19,16 @@ class Cutter:
     roi: Box | None = None
 
     def __call__(self, pixels: Pixels) -> Pixels:
-        pixels = self.view_of(pixels)
+        return self.fit(self.view_of(pixels))
+
+    def fit(self, pixels: Pixels) -> Pixels:
         if pixels.shape[:2] == (self.spec.height, self.spec.width):
             return np.ascontiguousarray(pixels)
         return self._resize(pixels)
 
     def view_of(self, pixels: Pixels) -> Pixels:
-        pixels = np.rot90(pixels, -self.rotate // 90)
+        if self.rotate:
+            pixels = np.rot90(pixels, -self.rotate // 90)
         if self.roi:
             return pixels[_span(*self.roi[1::2], pixels.shape[0]), _span(*self.roi[::2], pixels.shape[1])]
         return pixels

@@ -1,7 +1,6 @@
 """Frames that show nothing, which must be neither learned from nor enhanced. What a person can read is never one."""
 
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -29,19 +28,24 @@ class HealthCheck:
         self._repeats = 0
         self._fine: Any = None
 
-    def __call__(self, pixels: Pixels, uncut: Callable[[], Pixels] | None = None) -> FrameHealth:
-        """`uncut` gives the view as it was before it was resized."""
+    def __call__(self, pixels: Pixels, uncut: Pixels | None = None) -> FrameHealth:
+        """`uncut` is the view as it was before it was resized."""
         checksum = zlib.crc32(pixels.data)  # not the pixels themselves, whose owner may refill them
-        repeated = checksum == self._checksum
-        self._checksum, self._repeats = checksum, self._repeats + 1 if repeated else 0
+        repeated, self._checksum = checksum == self._checksum, checksum
+        health = self.of_a_scene(repeated=repeated)
         before, self._fine = self._fine, _quarter(_grey(pixels))
         fine, coarse = self._fine, _quarter(self._fine)
         # Averaging 16 tiles of pure noise divides their variance by 16. So it does a fine texture's.
         grainy = coarse.size >= _LEAST_CELLS and 16 * coarse.var() < 1.6 * fine.var()
         if fine.std() < _FLAT or (coarse.max() < _BLACK and coarse.std() < _FAINT and _featureless(fine, coarse)):
             return "black"
-        if grainy and _is_static(fine, None if repeated else before, uncut() if uncut else pixels):
+        if grainy and _is_static(fine, None if repeated else before, pixels if uncut is None else uncut):
             return "noise"
+        return health
+
+    def of_a_scene(self, *, repeated: bool) -> FrameHealth:
+        """For a frame that is known to show one."""
+        self._repeats = self._repeats + 1 if repeated else 0
         return "frozen" if self._repeats >= _STILL_FRAMES else "ok"
 
 

@@ -5,13 +5,13 @@ import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ottad.stream.geometry import Cutter
 from ottad.stream.health import HealthCheck
+from ottad.stream.stillness import Stillness
 from ottad.types import Frame, InputSpec, Pixels
 from ottad.views import WHOLE
 
@@ -42,22 +42,49 @@ def cutters_of(feed: "Feed", spec: InputSpec) -> dict[str, Cutter]:
     return {region: Cutter(spec.for_region() if box else spec, feed.source.rotate, box) for region, box in boxes}
 
 
-class Splitter:
-    """One for each stream, since a view's health depends on its earlier frames. `cutters` are by region."""
+class _View:
+    def __init__(self, region: str, cut: Cutter, *, lazy: bool) -> None:
+        self._region, self.cut, self._lazy = region, cut, lazy
+        self._check, self._stillness = HealthCheck(), Stillness()
+        self._last: Frame | None = None
 
-    def __init__(self, cutters: Mapping[str, Cutter], *, overview: bool = False) -> None:
+    def frame_of(self, picture: Pixels, time_s: float) -> Frame:
+        view, stillness, last = self.cut.view_of(picture), self._stillness, self._last
+        readable = last is not None and last.health in ("ok", "frozen")
+        if stillness.unchanged(_as_stored(view), time_s, may_last=readable) and self._lazy and last:
+            pixels, health = last.pixels, self._check.of_a_scene(repeated=stillness.identical)
+            if health == last.health:
+                return last
+        else:
+            pixels = self.cut.fit(view)
+            health = self._check(pixels, view)
+        self._last = Frame(pixels, region=self._region, health=health, scene=stillness.scene)
+        return self._last
+
+
+def _as_stored(view: Pixels) -> Pixels:
+    """Turned back, since OpenCV would copy all of a turned one."""
+    if abs(view.strides[0]) < abs(view.strides[1]):
+        view = view.swapaxes(0, 1)
+    return view[:: -1 if view.strides[0] < 0 else 1, :: -1 if view.strides[1] < 0 else 1]
+
+
+class Splitter:
+    """One for each stream, since a view's health depends on its earlier frames. `cutters` are by region.
+
+    If it is `lazy`, every frame of a scene has the pixels of its first.
+    """
+
+    def __init__(self, cutters: Mapping[str, Cutter], *, overview: bool = False, lazy: bool = False) -> None:
         self.cutters = cutters
-        self._views = [(region, cut, HealthCheck()) for region, cut in cutters.items()]
+        self._views = [_View(region, cut, lazy=lazy) for region, cut in cutters.items()]
         self._overview_due = -math.inf if overview else math.inf
         self._time_s = 0.0
         self._repeated: tuple[int, float] | None = None  # a picture's checksum, and since when
 
     def __call__(self, picture: Pixels, time_s: float | None = None) -> Shot:
         self._time_s = self._time_s + 1 / UNHURRIED_FPS if time_s is None else time_s
-        frames = []
-        for region, cut, check in self._views:
-            pixels = cut(picture)
-            frames.append(Frame(pixels, region=region, health=check(pixels, partial(cut.view_of, picture))))
+        frames = [view.frame_of(picture, self._time_s) for view in self._views]
         if self._hangs(picture, frames):
             frames = [replace(frame, health="hung") if frame.health == "frozen" else frame for frame in frames]
         return Shot(frames, self._overview(picture), self._time_s)
@@ -77,4 +104,4 @@ class Splitter:
             return None
         self._overview_due = time.monotonic() + _OVERVIEW_EVERY_S
         step = math.ceil(max(picture.shape[:2]) / (_SMALL_OVERVIEW_SIDE if WHOLE in self.cutters else _OVERVIEW_SIDE))
-        return np.ascontiguousarray(np.rot90(picture[::step, ::step], -self._views[0][1].rotate // 90))
+        return np.ascontiguousarray(np.rot90(picture[::step, ::step], -self._views[0].cut.rotate // 90))

@@ -48,9 +48,11 @@ class VideoProcess:
         max_fps: float | None = None,
         first_index: int = 0,
         overview: bool = False,
+        lazy: bool = False,
     ) -> None:
         live, self._holds_device = uris.is_live(opening.uri), uris.is_device(opening.uri)
         self._source, self._regions = source, list(cutters)
+        self._pixels: list[Any] = [None] * len(cutters)
         self._silence_s = opening.timeout_s + 5 if live else _FILE_SILENCE_S
         self._log = None if live else tempfile.TemporaryFile()  # noqa: SIM115
         self._frames, theirs = Pipe(duplex=False)
@@ -67,7 +69,7 @@ class VideoProcess:
             )
         self.pid = self._child.pid
         job = {"opening": asdict(opening), "max_fps": max_fps, "first_index": first_index, "overview": overview}
-        views = {"cutters": {region: asdict(cutter) for region, cutter in cutters.items()}}
+        views = {"lazy": lazy, "cutters": {region: asdict(cutter) for region, cutter in cutters.items()}}
         assert self._child.stdin
         with suppress(BrokenPipeError):
             self._child.stdin.write(json.dumps(job | views).encode() + b"\n")
@@ -95,15 +97,17 @@ class VideoProcess:
                 yield self._shot(header, message, split + 1)
 
     def _shot(self, header: dict[str, Any], message: bytes, offset: int) -> Shot:
-        images = []
-        for shape in header["shapes"]:
-            images.append(np.frombuffer(message, np.uint8, math.prod(shape), offset).reshape(shape))
-            offset += images[-1].size
+        images = [*self._pixels, None]
+        for place, shape in enumerate(header["shapes"]):
+            if shape:  # copied, or one still view would keep a whole message alive
+                images[place] = np.frombuffer(message, np.uint8, math.prod(shape), offset).reshape(shape).copy()
+                offset += math.prod(shape)
+        *self._pixels, overview = images
         frames = [
-            Frame(pixels, self._source, health=health, region=region, **header["stamps"])
-            for region, health, pixels in zip(self._regions, header["health"], images, strict=False)
+            Frame(pixels, self._source, health=health, region=region, scene=scene, **header["stamps"])
+            for region, (health, scene), pixels in zip(self._regions, header["views"], self._pixels, strict=True)
         ]
-        return Shot(frames, images[-1] if len(images) > len(frames) else None, header["time_s"])
+        return Shot(frames, overview, header["time_s"])
 
     def _damage(self) -> str | None:
         assert self._log

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ottad.engine.stillness import Stillness, cells_of
 
 from ottad.bus.messages import Change
 from ottad.bus.spells import Spell
 from ottad.engine import Engine
-from ottad.engine.stillness import Stillness, cells_of
 from ottad.stream.health import HealthCheck
 from ottad.watchdog.reliability import Evidence, Reliability
 from tests import yard

@@ -11,7 +11,6 @@ from torch.nn import functional
 from ottad.adapt import anchors, augment, losses, memory
 from ottad.adapt.weights import Student
 from ottad.engine import Engine
-from ottad.errors import UsageError
 from tests.support import toy_model, toy_net
 from tools.rig.pictures import pictures
 from tools.rig.playing import configured

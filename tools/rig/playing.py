@@ -3,6 +3,8 @@
 import numpy as np
 
 from ottad.config.loader import load_config
+from ottad.stream.splitter import UNHURRIED_FPS
+from ottad.stream.stillness import Stillness
 
 VIT = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
@@ -14,10 +16,13 @@ def configured(**dotted):
 
 def play(engine, frames, batch=16, **how):
     """Each batch's answers."""
-    said = []
+    said, scenes, stillness = [], [], Stillness()
+    for number, frame in enumerate(frames):
+        stillness.unchanged(frame, number / UNHURRIED_FPS)
+        scenes.append(stillness.scene)
     for start in range(0, len(frames), batch):
         some = frames[start : start + batch]
-        said.append(engine.predict(engine.model.to_images(some), ["ok"] * len(some), **how))
+        said.append(engine.predict(some, ["ok"] * len(some), scenes=scenes[start : start + batch], **how))
         engine.update()
     return said
 
