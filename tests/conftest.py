@@ -34,6 +34,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def _own_directories(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "xdg"))
+    monkeypatch.setenv("CACHE_DIRECTORY", str(tmp_path / "cache"))
     for name in ("XDG_RUNTIME_DIR", "RUNTIME_DIRECTORY", "STATE_DIRECTORY", "NOTIFY_SOCKET", "JOURNAL_STREAM"):
         monkeypatch.delenv(name, raising=False)
 

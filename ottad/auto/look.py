@@ -1,7 +1,8 @@
 """How a frame looks, apart from what it shows, and the range of looks that is normal at a site."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,6 +20,7 @@ _LEAST_STEPS = {
     "detail down": 0.2,
     "coarse detail": 0.15,
 }
+_STEPS = torch.tensor(list(_LEAST_STEPS.values()))
 _QUANTILES = (0.01, 0.25, 0.75, 0.99)
 _THUMBNAIL = 28
 _MOST_GAIN = 24.0
@@ -39,28 +41,25 @@ def layouts(x: Tensor) -> Tensor:
 
 def measure(x: Tensor) -> Tensor:
     """(B, measures) on the CPU."""
-    small = thumbnails(x).flatten(2)
-    grey = small.mean(1)
-    contrast = grey.std(1) + _TINY
-    red, green, blue = (small.mean(2) + _TINY).T
-    colour = (small - grey[:, None]).std(2).mean(1)
-    fine = x[:, 1:2]
+    fine = x[:, 1]
     coarse = functional.avg_pool2d(fine, 4)
-    measures = [
-        grey.mean(1) + _TINY,
-        contrast,
-        red / green,
-        blue / green,
-        colour / contrast + 0.03,
-        _mean_step(fine[:, :, ::4], 3) / contrast,
-        _mean_step(fine[:, :, :, ::4], 2) / contrast,
-        (_mean_step(coarse, 2) + _mean_step(coarse, 3)) / contrast,
-    ]
-    return torch.stack(measures, 1).log().nan_to_num(0).cpu()
+    steps = [(fine[:, ::4], 2), (fine[:, :, ::4], 1), (coarse, 1), (coarse, 2)]
+    parts = [each.diff(dim=dim).abs_().mean((1, 2))[:, None] for each, dim in steps]
+    return _from_summary(torch.cat([*parts, thumbnails(x).flatten(1)], 1).cpu().numpy())
 
 
-def _mean_step(x: Tensor, dim: int) -> Tensor:
-    return x.diff(dim=dim).abs_().mean((1, 2, 3)) + _TINY / 4
+@np.errstate(all="ignore")
+def _from_summary(summary: Any) -> Tensor:
+    """In NumPy, which is far quicker on so few numbers."""
+    across, down, *coarse = summary[:, :4].T + _TINY / 4
+    small = summary[:, 4:].reshape(len(summary), 3, -1)
+    grey = small.mean(1)
+    contrast = grey.std(1, ddof=1) + _TINY
+    red, green, blue = small.mean(2).T + _TINY
+    colour = (small - grey[:, None]).std(2, ddof=1).mean(1)
+    light = [(red + green + blue) / 3, contrast, red / green, blue / green, colour / contrast + 0.03]
+    detail = [across / contrast, down / contrast, sum(coarse) / contrast]
+    return torch.from_numpy(np.log(np.stack(light + detail, 1))).nan_to_num_(0)
 
 
 class Normal(NamedTuple):
@@ -78,7 +77,7 @@ class Normal(NamedTuple):
     @property
     def steps(self) -> Tensor:
         """The unit in which looks are compared."""
-        return torch.maximum(self.upper - self.lower, torch.tensor(list(_LEAST_STEPS.values())))
+        return torch.maximum(self.upper - self.lower, _STEPS)
 
     def holds(self, looks: Tensor) -> Tensor:
         margin = self.steps / 2

@@ -11,7 +11,7 @@ from ottad.auto.correcting import Correcting
 from ottad.auto.rehearsal import obstacle
 from ottad.auto.repertoire import Repertoire
 from ottad.auto.second_opinion import SecondOpinion
-from ottad.auto.serving import Serving
+from ottad.auto.serving import Serving, rows_of
 from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
 from ottad.watchdog.detectors import Probe
@@ -68,7 +68,7 @@ class Auto(Correcting):
         yield serving.answer(self.second_opinion, self.allowance.passes(), version=self.updates + 1)
         self.coach.watch(x, looks)
         if serving.frozen:
-            self.saw_frozen(x[serving.frozen_rows], serving.frozen)
+            self.saw_frozen(rows_of(x, serving.frozen_rows), serving.frozen)
 
     def saw_frozen(self, x: Tensor, frozen: Pass) -> None:
         if self.coach and self.coach.gathering:

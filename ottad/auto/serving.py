@@ -1,5 +1,6 @@
 """Answering a batch with the weights that each of its frames needs."""
 
+import torch
 from torch import Tensor
 
 from ottad.adapt.adapter import Output
@@ -9,6 +10,11 @@ from ottad.backends.backbone import Backbone
 from ottad.backends.eager import Pass
 
 _SURE_SCORE = 0.9
+
+
+def rows_of(x: Tensor, rows: list[int]) -> Tensor:
+    """`rows` are in order, so all of them need no copy."""
+    return x if len(rows) == len(x) else x[rows]
 
 
 class Serving:
@@ -50,7 +56,7 @@ class Serving:
 
     def _ask_frozen(self) -> None:
         if self.frozen_rows:
-            self.frozen = self._model(self._x[self.frozen_rows])
+            self.frozen = self._model(rows_of(self._x, self.frozen_rows))
             self._logits[self.frozen_rows] = self.frozen.logits
 
     def _refer_unsure(self, most: int) -> list[int]:
@@ -64,11 +70,11 @@ class Serving:
     def _ask_rehearsed(self, rows: list[int]) -> None:
         if not rows:
             return
-        self._seen = self._x.clone()
-        self._seen[rows] = self._repertoire.normal.level(self._x[rows])
+        levelled = self._repertoire.normal.level(rows_of(self._x, rows := sorted(rows)))
+        self._seen = levelled if len(rows) == len(self._x) else self._x.index_put([torch.tensor(rows)], levelled)
         for weights in {id(self._choices[row].weights): self._choices[row].weights for row in rows}.values():
             group = [row for row in rows if self._choices[row].weights is weights]
-            self._logits[group] = self._model(self._seen[group], weights).logits
+            self._logits[group] = self._model(rows_of(self._seen, group), weights).logits
 
     def _open_to_review(self, rows: list[int]) -> list[int]:
         """Rehearsed weights never saw some class, so the frozen model's word on it stands. Least sure first."""

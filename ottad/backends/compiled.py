@@ -84,7 +84,7 @@ class Compiled:
 
     def _program_for(self, weights: Mapping[str, Tensor], frames: int) -> Program | None:
         # By their values, since weights are also changed in place.
-        name = torch.cat([weights[each].detach().flatten() for each in weights]).numpy().tobytes() if weights else b""
+        name = torch.cat([*weights.values()]).detach().numpy().tobytes() if weights else b""
         side_by_side = 1 < self._threads <= frames
         key = name if self._built_in else b"", side_by_side
         if key not in self._programs:

@@ -4,7 +4,6 @@ It is made in a process of its own: `torch.export` changes global state, and its
 """
 
 import hashlib
-import os
 import pickle
 import shutil
 import subprocess
@@ -47,7 +46,8 @@ def import_openvino() -> Any:
 
 def input_names(network: Network) -> list[str]:
     """After the images."""
-    return norms.trainable_names(network.net, "norm") + network.statistic_names
+    names = norms.trainable_names(network.net, "norm") + network.statistic_names
+    return [name for name in names if network.source[name].ndim == 1]
 
 
 def graph_file(network: Network) -> Path:
@@ -103,7 +103,6 @@ def _write_graph(net: Any, file: Path) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(10)
     torch.set_num_threads(1)
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     try:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,10 +35,10 @@ class Answers:
         return cls(torch.full((len(health), classes), math.nan), [*map(Note, health)])
 
     def unanswered(self) -> list[int]:
-        return (~self.logits.isfinite().all(1)).nonzero()[:, 0].tolist()
+        return np.flatnonzero(~np.isfinite(self.logits.numpy()).all(1)).tolist()
 
     def fill_from_method(self, rows: list[int], logits: Tensor, output: Output, updates: int) -> None:
-        self.logits[rows] = logits
+        self.logits.numpy()[rows] = logits.numpy()
         for place, row in enumerate(rows):
             self.notes[row] = Note(
                 "ok",

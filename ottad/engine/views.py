@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -20,7 +21,7 @@ class Views:
         self._model, self._normal = model, normal
         self._reliability: dict[str, Reliability] = defaultdict(lambda: Reliability(model.choices))
         self._scenes: dict[str, int | None] = {}
-        self._last: dict[str, tuple[Tensor, Note]] = {}
+        self._last: dict[str, tuple[Any, Note]] = {}
 
     def forget_answers(self) -> None:
         """After the weights change."""
@@ -42,23 +43,26 @@ class Views:
 
     def repeat(self, names: Sequence[str], answers: Answers, wanted: list[bool]) -> None:
         """Give the `wanted` rows the answer that their view had before them."""
+        logits = answers.logits.numpy()
         for row, name in enumerate(names):
             if wanted[row] and name in self._last:
-                answers.logits[row], note = self._last[name]
+                logits[row], note = self._last[name]
                 answers.notes[row] = note._replace(health=answers.notes[row].health, reused=True)
-            self._last[name] = answers.logits[row], answers.notes[row]
+            self._last[name] = logits[row], answers.notes[row]
 
     def conclude(self, names: Sequence[str], answers: Answers, images: Images) -> None:
         """Say which answers can't be relied on."""
-        unproved = [row for row, note in enumerate(answers.notes) if note.proved is None and not note.reused]
+        notes, logits = answers.notes, answers.logits.numpy()
+        unproved = [row for row, note in enumerate(notes) if note.proved is None and not note.reused]
         lights = dict(zip(unproved, self._lights(images[unproved]), strict=True)) if unproved else {}
-        tops, scores = self._model.verdicts(answers.logits)
-        for row, (name, note) in enumerate(zip(names, answers.notes, strict=True)):
+        judged = [not note.reused or note.health == "hung" for note in notes]
+        tops, scores = self._model.verdicts(answers.logits) if any(judged) else ([], [])
+        for row, (name, note) in enumerate(zip(names, notes, strict=True)):
             reliability = self._reliability[name]
-            evidence = Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved)
-            doubt = reliability.last_doubt if note.reused and note.health != "hung" else reliability.doubt(evidence)
-            answers.notes[row] = note._replace(doubt=doubt)
-            self._last[name] = answers.logits[row], answers.notes[row]
+            if judged[row]:
+                reliability.doubt(Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved))
+            notes[row] = note._replace(doubt=reliability.last_doubt)
+            self._last[name] = logits[row], notes[row]
 
     def _lights(self, images: Tensor) -> list[Light]:
         looks = look.measure(images)

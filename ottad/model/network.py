@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+import cv2
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -87,9 +87,10 @@ class Network:
     def to_images(self, pixels: Sequence[Pixels]) -> Tensor:
         """(B, 3, H, W) in [0, 1] on the device, sent there as bytes in one copy."""
         cuda = self.device.type == "cuda"
-        batch = torch.empty(len(pixels), *pixels[0].shape, dtype=torch.uint8, pin_memory=cuda)
-        np.stack(pixels, out=batch.numpy())
-        return batch.to(self.device, non_blocking=True).permute(0, 3, 1, 2).contiguous().float().div_(255)
+        batch = torch.empty(len(pixels), 3, *pixels[0].shape[:2], dtype=torch.uint8, pin_memory=cuda)
+        for frame, planes in zip(pixels, batch.numpy(), strict=True):
+            cv2.split(frame, list(planes))
+        return batch.to(self.device, non_blocking=True).float().div_(255)
 
     def normalise(self, images: Tensor) -> Tensor:
         """From images to what the network reads."""

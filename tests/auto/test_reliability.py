@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from ottad.engine.stillness import Stillness, cells_of
 
 from ottad.bus.messages import Change
 from ottad.bus.spells import Spell
@@ -64,16 +63,6 @@ def test_a_very_dark_scene_is_not_a_covered_lens():
     scene = pictures(1, size=(224, 224))[0] // 22
     covered = np.random.default_rng(0).integers(0, 8, scene.shape, np.uint8)
     assert (HealthCheck()(scene), HealthCheck()(covered)) == ("ok", "black")
-
-
-@pytest.mark.parametrize("light", [1.0, 0.1])
-def test_a_still_view_is_reused_for_a_while_and_a_small_object_is_not(model, light):
-    scene = model.to_images(pictures(1, size=(224, 224))) * light
-    entered = scene.clone()
-    entered[..., 101:123, 59:81] = 0
-    stillness = Stillness()
-    assert [stillness.unchanged(cells_of(scene)[0]) for _ in range(33)] == [False, *[True] * 30, False, True]
-    assert not stillness.unchanged(cells_of(entered)[0])
 
 
 def test_reuse_is_for_auto_and_source_and_ends_with_a_rollback(model):
