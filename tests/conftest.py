@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test files run side by side
 
 from tests import support, yard
+from tests.forked import Forked
 from tools.rig.daemon import Daemon
 from tools.rig.pictures import Photos, write_images
 from tools.rig.playing import VIT
@@ -74,7 +75,7 @@ def daemon(short_path, toy):
     started = []
 
     def start(config, **how):
-        started.append(Daemon(short_path, {"model": {"name": toy}} | config, **how))
+        started.append(Daemon(short_path, {"model": {"name": toy}} | config, **{"launch": Forked} | how))
         return started[-1]
 
     yield start

@@ -45,7 +45,7 @@ def clear(photos):
     return photos.shuffled(128, seed=12)
 
 
-def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears(vit, calibration, fog, clear):
+def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears_unless_frozen(vit, calibration, fog, clear):
     engine, said = Engine(vit, configured(adapt__calibration=calibration, budget__compute_ratio=1.5)), []
     for start in range(0, 384, 16):
         said += play(engine, fog[0][start : start + 16])
@@ -55,6 +55,11 @@ def test_gains_in_fog_within_its_budget_and_lets_go_when_it_clears(vit, calibrat
 
     dark = engine.predict(covered := torch.rand(4, 3, 224, 224, device=vit.device) / 64, ["black"] * 4)
     assert not any(note.correction for note in dark.notes) and torch.equal(dark.logits, vit(covered).logits.cpu())
+    paused = Engine(vit, configured(adapt__calibration=calibration))
+    paused.restore(engine.adapter.state_dict())
+    paused.paused = True
+    play(paused, clear[0][:32], learn=False)
+    assert paused.adapter.student.distance() == engine.adapter.student.distance() > 0
     assert np.array_equal(tops(play(engine, clear[0]))[16:], frozen_tops(vit, clear[0])[16:])
     assert engine.activity() == ("idle", "frames look normal")
 
@@ -144,14 +149,6 @@ def test_a_filter_undoes_most_of_its_own_defect(kind):
 def test_filters_keep_shape_and_range_and_leave_their_input_alone(name, x):
     before, after = x.clone(), getattr(filters, name)(x)
     assert torch.equal(x, before) and after.shape == x.shape and after.min() >= 0 and after.max() <= 1 + 1e-6
-
-
-def test_a_freeze_keeps_the_weights_through_a_change_of_conditions(vit, calibration, fog, clear):
-    engine = Engine(vit, configured(adapt__calibration=calibration, budget__compute_ratio=3))
-    play(engine, fog[0][:96])
-    engine.paused, learned = True, engine.adapter.student.distance()
-    play(engine, clear[0][:32], learn=False)
-    assert engine.adapter.student.distance() == learned > 0
 
 
 def test_a_filter_that_overturns_sure_answers_on_the_raw_frames_is_rolled_back(monkeypatch):

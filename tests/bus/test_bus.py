@@ -15,7 +15,7 @@ from ottad.bus.publisher import Publisher
 from ottad.config.schema import PublishConfig
 from tests.support import cli, write_clip
 from tools.rig.camera import free_port
-from tools.rig.daemon import until
+from tools.rig.daemon import spawn, until
 
 
 def prediction(index=0, source="cam", frame=0, health="ok", **more):
@@ -132,5 +132,5 @@ def test_a_subscriber_that_was_there_first_gets_the_first_prediction(daemon, tmp
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     with Subscriber(endpoint, "prediction", timeout_s=0.5) as subscriber:
         publish = {"endpoint": endpoint, "wait_for_subscriber": False}
-        assert daemon({"sources": [write_clip(tmp_path / "a.avi", 40)], "publish": publish}).finish() == 0
+        assert daemon({"sources": [write_clip(tmp_path / "a.avi", 40)], "publish": publish}, launch=spawn).finish() == 0
         assert [message.frame for message in subscriber] == list(range(40))

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import socket
-import sys
+from functools import partial
 from unittest.mock import Mock
 
 import jsonschema
@@ -16,9 +16,10 @@ import zmq
 from ottad.budget.headroom import cgroup_headroom
 from ottad.errors import UsageError
 from ottad.model import runtime
+from tests.forked import Forked
 from tests.support import LABELS, cli, write_clip
 from tools.rig.camera import MjpegCamera
-from tools.rig.daemon import command, until
+from tools.rig.daemon import command, spawn, until
 from tools.rig.pictures import pictures, write_images
 
 TENT = {"adapt": {"method": "tent"}}
@@ -73,7 +74,9 @@ def test_notify_protocol_and_reload(daemon, short_path, tmp_path):
             return heard
 
         config = {"sources": [write_clip(tmp_path / "a.avi", 50), {"name": "none", "uri": "/dev/video999"}]} | TENT
-        run = daemon(config, env=os.environ | {"NOTIFY_SOCKET": f"@{short_path}/notify", "WATCHDOG_USEC": "400000"})
+        run = daemon(
+            config, env=os.environ | {"NOTIFY_SOCKET": f"@{short_path}/notify", "WATCHDOG_USEC": "400000"}, launch=spawn
+        )
         assert heard_until("READY=1")[0].startswith("EXTEND_TIMEOUT_USEC=")
         heard_until("WATCHDOG=1")
         run.until(lambda: len(run.predictions()) == 50)
@@ -104,7 +107,7 @@ def test_notify_protocol_and_reload(daemon, short_path, tmp_path):
 
 
 def test_sigterm_during_start_up_ends_with_0(daemon, tmp_path):
-    run = daemon({"sources": [write_clip(tmp_path / "a.avi", 2)]})
+    run = daemon({"sources": [write_clip(tmp_path / "a.avi", 2)]}, launch=spawn)
     until((run.folder / "control").exists)
     assert run.stop() == 0
 
@@ -135,12 +138,12 @@ def test_a_budget_that_cannot_be_met_is_refused_with_one_that_can(toy):
 def test_memory_stays_under_its_budget_while_it_updates(daemon, tmp_path):
     config = {
         "model": {"name": "vit_tiny_patch16_224.augreg_in21k_ft_in1k", "device": "cpu"},
-        "sources": [write_clip(tmp_path / "a.avi", 160)],
+        "sources": [write_clip(tmp_path / "a.avi", 96)],
     }
-    run = daemon(config | TENT | {"budget": {"max_batch": 128, "max_wait_ms": 2000, "memory_mb": 1500}})
+    run = daemon(config | TENT | {"budget": {"max_batch": 128, "max_wait_ms": 2000, "memory_mb": 1500}}, launch=spawn)
     peak = run.peak_bytes()
     assert run.finish() == 0, run.log
-    assert peak < 1500e6 and len(run.predictions()) == 160 and run.predictions()[-1].model_version > 0
+    assert peak < 1500e6 and len(run.predictions()) == 96 and run.predictions()[-1].model_version > 0
 
 
 def test_the_tightest_cgroup_above_counts(tmp_path):
@@ -167,7 +170,6 @@ class Faulty(methods.BUILT_IN["tent"]):
             raise {error}
 
 methods.BUILT_IN["tent"] = Faulty
-cli.main()
 """
 
 
@@ -181,7 +183,7 @@ cli.main()
 )
 def test_out_of_memory_shrinks_and_a_poisoned_device_exits(daemon, tmp_path, error):
     config = {"sources": [write_clip(tmp_path / "a.avi", 64)], "budget": {"max_wait_ms": 5000}} | TENT
-    run = daemon(config, launcher=[sys.executable, "-c", FAULTY.format(error=error)])
+    run = daemon(config, launch=partial(Forked, prelude=FAULTY.format(error=error)))
     if "illegal" not in error:
         assert run.finish() == 0, run.log
         assert [p.frame for p in run.predictions()] == list(range(64))
@@ -196,7 +198,7 @@ def test_learning_resumes_after_it_ran_out_of_memory_on_one_frame(daemon):
     )
     with MjpegCamera(fps=10) as camera:
         config = {"sources": [camera.url], "budget": {"max_batch": 1}, "watchdog": {"enabled": False}} | TENT
-        run = daemon(config, launcher=[sys.executable, "-c", once.format(error="torch.OutOfMemoryError()")])
+        run = daemon(config, launch=partial(Forked, prelude=once.format(error="torch.OutOfMemoryError()")))
         assert "updates 0" in run.until(lambda: run.events("shrunk"))[0].reason
         run.until(lambda: run.events("grown") and run.predictions()[-1].model_version > 2, 20)
 

@@ -20,6 +20,11 @@ def command(*arguments, **how):
     return subprocess.run([*OTTAD, *map(str, arguments)], capture_output=True, text=True, timeout=240, **how)
 
 
+def spawn(arguments, log, env):
+    with log.open("a") as file:
+        return subprocess.Popen([*OTTAD, *arguments], stdout=file, stderr=file, env=env)
+
+
 def until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
@@ -31,15 +36,15 @@ def until(condition, timeout_s=60):
 class Daemon:
     """A real `ottad run`, and everything that a subscriber has heard from it."""
 
-    def __init__(self, folder, config, env=None, launcher=OTTAD):
+    def __init__(self, folder, config, env=None, launch=spawn):
         self.folder, self.file, self.log_file = folder, folder / "ottad.yaml", folder / f"{time.time_ns()}.log"
         self.endpoint = f"ipc://{folder}/out"
         self.write(config)
         self.messages, self._closing = [], False
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        with self.log_file.open("w") as log:
-            self.process = subprocess.Popen([*launcher, "run", "--config", self.file], stdout=log, stderr=log, env=env)
+        self.log_file.touch()
+        self.process = launch(["run", "--config", self.file], self.log_file, env)
 
     def write(self, config):
         base = {
