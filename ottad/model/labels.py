@@ -80,7 +80,7 @@ def _in_order(data: Any, origin: object) -> list[str]:
 def _name(value: Any, origin: object) -> str:
     if value is None or isinstance(value, list | dict) or not str(value).strip():
         raise UsageError(f"{origin} has {json.dumps(value)[:40]} where a class's name or index should be")
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else " ".join(str(value).split())
 
 
 def _by_index(pairs: list[tuple[str, str]], origin: object) -> list[str]:

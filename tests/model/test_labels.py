@@ -24,6 +24,7 @@ NAMES = ["open", "closed", "half open"]
         (".csv", 'label,id\n"open",0\nclosed,1\nhalf open,2\n'),
         (".csv", "photos,Index,Name,note\n7,0.0,open\n9,1.0,closed,by day\n0,2.0,half open,\n"),
         (".json", json.dumps(NAMES)),
+        (".json", json.dumps([" open ", "closed", "half\xa0open"])),
         (".json", '{"closed": 1, "half open": 2, "open": 0}'),
         (".JSON", '{"id2label": {"0": "open", "2": "half open", "1": "closed"}}'),
         (".yaml", "names:\n  0: open\n  1: closed\n  2: half open"),
