@@ -18,6 +18,7 @@ import numpy as np
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 SIDE = 224
+LONGEST_S = 12  # every frame costs it the same
 
 
 def write_graph(net: Any, batch: int, file: Path) -> None:
@@ -48,6 +49,8 @@ def loop(video: str, file: str, precision: str, boxes: str = "[[0, 0, 1, 1]]") -
         ]
         classify([cv2.cvtColor(cv2.resize(crop, (SIDE, SIDE)), cv2.COLOR_BGR2RGB) for crop in crops])
         stamps.append((len(stamps), time.perf_counter(), time.process_time()))
+        if len(stamps) > 16 and stamps[-1][1] - stamps[15][1] > LONGEST_S:
+            break
     print(*np.subtract(stamps[-1], stamps[15]))
 
 

@@ -25,6 +25,8 @@ from ottad.types import Frame
 
 _START_S = 20.0  # for Python and OpenCV to load on a busy device
 _FILE_SILENCE_S = 300.0
+# Freed pictures are reused, which saves a page fault for every 4 KiB of each.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(2**23), "MALLOC_TRIM_THRESHOLD_": str(2**24)}
 # FFmpeg conceals damage and plays on, so its log is the only sign. It has harmless errors too.
 _DAMAGE = re.compile(
     rb"[^\]\n]*(error while decoding|error splitting|invalid nal|invalid data|partial file|ended prematurely|corrupt"
@@ -65,7 +67,7 @@ class VideoProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 bufsize=0,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
         self.pid = self._child.pid
         job = {"opening": asdict(opening), "max_fps": max_fps, "first_index": first_index, "overview": overview}
