@@ -1,6 +1,6 @@
 """ottad beside OpenVINO and plain PyTorch, taking turns in one run, with the same threads.
 
-    python -m tools.benchmark engine STREAM.csv CALIBRATION_PHOTOS
+    GOMP_SPINCOUNT=10000 python -m tools.benchmark engine STREAM.csv CALIBRATION_PHOTOS
     python -m tools.benchmark daemon VIDEO... [--bays BAYS.csv]
 
 STREAM.csv is a replay manifest of varied, degraded frames, on which `auto` learns. BAYS.csv has the columns `bay`,

@@ -34,6 +34,7 @@ def ottad(context: click.Context) -> None:
     if hasattr(clients, str(context.invoked_subcommand)):  # collecting garbage would be a quarter of their run
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # or torch's idle threads would hold cores that OpenVINO needs
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
         sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
