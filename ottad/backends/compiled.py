@@ -43,7 +43,7 @@ class Compiled:
         self._run_job: Callable[[Callable[[], None]], object] | None = None
         self._programs: OrderedDict[tuple[bytes, bool], Program] = OrderedDict()
         self._wanted: Counter[tuple[bytes, bool]] = Counter()
-        self._frames, self._threads = 0, 1
+        self._frames, self._calls, self._threads = 0, 0, 1
         self._in_use = threading.Lock()
 
     def start(self, flops: float, sample: Tensor | None = None) -> None:
@@ -76,9 +76,10 @@ class Compiled:
             self._in_use.release()
 
     def _count_towards_start(self, images: Tensor) -> None:
-        """A graph from the cache is worth loading at once. Making one must wait until it is likely to pay."""
+        """A graph from the cache is loaded once the first answer is out. Making one must wait until it is likely to pay."""
         before, self._frames = self._frames, self._frames + len(images)
-        if self._run_job and (not before or before < _FRAMES_BEFORE_CONVERTING <= self._frames):
+        self._calls += 1
+        if self._run_job and (self._calls == 2 or before < _FRAMES_BEFORE_CONVERTING <= self._frames):
             may_convert = self._frames >= _FRAMES_BEFORE_CONVERTING
             self._run_job(partial(self._prepare, images[-2:].detach().clone(), may_convert=may_convert))
 

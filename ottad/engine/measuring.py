@@ -16,7 +16,7 @@ from ottad.model import runtime
 
 _IMAGE_COPIES = 6  # of each frame as floats: the input, its augmented forms and filters' workspaces
 _SNAPSHOTS = 3  # the candidate, the trusted one, and the next or the one being written
-_TIMINGS = 4  # the first ones choose kernels, or record a graph
+_TIMINGS = 3  # the first one chooses kernels
 
 
 def measure_needs(model: Backbone, config: Config) -> Needs:
