@@ -76,7 +76,7 @@ class Compiled:
             self._in_use.release()
 
     def _count_towards_start(self, images: Tensor) -> None:
-        """A graph from the cache is loaded once the first answer is out. Making one must wait until it is likely to pay."""
+        """A cached graph is loaded once the first answer is out. Making one waits until it is likely to pay."""
         before, self._frames = self._frames, self._frames + len(images)
         self._calls += 1
         if self._run_job and (self._calls == 2 or before < _FRAMES_BEFORE_CONVERTING <= self._frames):
