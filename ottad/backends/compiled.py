@@ -44,7 +44,7 @@ class Compiled:
         self._programs: OrderedDict[tuple[bytes, bool], Program] = OrderedDict()
         self._wanted: Counter[tuple[bytes, bool]] = Counter()
         self._frames, self._calls, self._threads = 0, 0, 1
-        self._in_use = threading.Lock()
+        self._in_use = threading.RLock()
 
     def start(self, flops: float, sample: Tensor | None = None) -> None:
         """With a `sample` of frames, compile now and later wait for each program. Without, work in the background."""
@@ -157,9 +157,11 @@ class Compiled:
 
     def _build(self, key: tuple[bytes, bool], values: list[Floats]) -> None:
         assert self.precision
-        self._programs[key] = self._new_program(values, self.precision, side_by_side=key[1])
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._wanted[self._programs.popitem(last=False)[0]]
+        program = self._new_program(values, self.precision, side_by_side=key[1])
+        with self._in_use:
+            self._programs[key] = program
+            if len(self._programs) > _MOST_PROGRAMS:
+                del self._wanted[self._programs.popitem(last=False)[0]]
 
     def _new_program(self, values: list[Floats], precision: str, *, side_by_side: bool) -> Program:
         return Program(
