@@ -1,5 +1,6 @@
 """Video files and network streams, through PyAV. Unlike OpenCV, it tells of damage and gives each frame's shape."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -53,7 +54,9 @@ class Decoder:
                 if self._frames
                 else "not a video, or a cut or damaged one"
             )
-        return "it fell silent" if isinstance(error, av.ExitError | TimeoutError) else str(error.strerror)
+        if isinstance(error, av.ExitError | TimeoutError):
+            return "it fell silent"
+        return "the connection broke" if error.errno == errno.EIO else str(error.strerror)
 
     def _open(self) -> InputContainer:
         """Only silence counts against `timeout_s`, so a stream may take its time to reach a keyframe."""
