@@ -123,11 +123,13 @@ class Compiled:
 
     def _prepare(self, sample: Tensor, *, may_convert: bool) -> None:
         network = self._network
-        if self.precision or not (may_convert or conversion.graph_file(network).exists()):
+        if self.precision:
+            return
+        self._file = conversion.graph_file(network)
+        if not (may_convert or self._file.exists()):
             return
         if system_headroom() < _SPARE_BYTES + _COPIES_OF_WEIGHTS * sum(each.nbytes for each in network.source.values()):
             raise ConversionError("there is too little free memory")
-        self._file = conversion.graph_file(network)
         if not self._file.exists():
             conversion.convert(network, self._file)
         os.utime(self._file.parent)

@@ -1,5 +1,7 @@
 """How often a batch would wait for a GPU, counted on the CPU."""
 
+from statistics import median_high
+
 import pytest
 import torch
 
@@ -32,7 +34,7 @@ def reads_a_batch(engine, frames, batch):
         engine.predict(engine.model.to_images(frames[start : start + batch]).as_subclass(OnDevice), ["ok"] * batch)
         engine.update()
         counts.append(OnDevice.reads - before)
-    return sorted(counts)[len(counts) // 2]
+    return median_high(counts)
 
 
 @pytest.mark.parametrize("batch", [4, 32])
