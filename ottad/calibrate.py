@@ -41,9 +41,9 @@ def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibra
     frames = _sample(place, cutters_of(feed, model.input) if feed else {WHOLE: Cutter(model.input)})
     novelty, columns = Novelty(), []
     for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", disable=None):
-        x = model.to_images(frames[start : start + _BATCH])
+        x = model.to_images(batch := frames[start : start + _BATCH])
         seen = model(x, stage_features=True)
-        columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), look.measure(x), *seen))
+        columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), look.measure(batch), *seen))
     new, measured, looks, logits, features, stage_features = map(torch.cat, zip(*columns, strict=True))
     bank = None
     if not obstacle(model):

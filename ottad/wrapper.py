@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ottad.auto.look import as_pixels
 from ottad.backends.backbone import Backbone
 from ottad.config.loader import load_config
 from ottad.engine import Engine
@@ -90,8 +90,7 @@ class Adaptive:
             )
         images = model.denormalise(batch.detach())
         finite = images.sum((1, 2, 3)).isfinite().tolist()
-        pixels = (images * 255).clamp_(0, 255).round_().byte().cpu().numpy()
-        frames = [self._frame(np.asarray(cv2.merge(tuple(planes)))) for planes in pixels]
+        frames = [*map(self._frame, as_pixels(images))]
         return images, [
             frame if ok else replace(frame, health="invalid") for frame, ok in zip(frames, finite, strict=True)
         ]

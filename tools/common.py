@@ -46,7 +46,7 @@ def rehearsed(engine: Engine, days: list[Pixels]) -> Engine:
     """Random weights pass no exam, so the source's norm layers, nudged, stand in for rehearsed ones."""
     model, x = engine.model, engine.model.to_images(days).cpu()
     logits = 9 * torch.eye(model.classes).repeat(len(days) // model.classes, 1)
-    bank = Bank.choose([*(255 * x).byte()], logits, logits, look.measure(x), len(days))
+    bank = Bank.choose([*(255 * x).byte()], logits, logits, look.measure(days), len(days))
     weights = {name: model.source[name] * 1.01 for name in norms.trainable_names(model.net, "norm")}
     engine.adapter.repertoire.adopt(weights, bank, gathered=False)
     return engine

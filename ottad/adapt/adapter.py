@@ -18,6 +18,7 @@ from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
 from ottad.errors import UsageError
 from ottad.model import norms
+from ottad.types import Pixels
 from ottad.watchdog.detectors import Probe
 
 
@@ -66,8 +67,9 @@ class Adapter(Stateful):
     lr_batch: int | None = 64  # the batch that `lr` suits; None: never rescaled
     weight_decay = 0.0
     statistics = norms.BATCH
-    shared: tuple[str, ...] = ("model", "config", "allowance", "trains", "shared", "paused")
+    shared: tuple[str, ...] = ("model", "config", "allowance", "trains", "shared", "paused", "pixels")
     paused = False  # by `ottad freeze`. Unlike a batch that there is no time to learn from, it rules out a reset too.
+    pixels: Sequence[Pixels] = ()  # the batch in hand as bytes on the CPU, if it came that way
 
     def __init__(self, model: Backbone, config: AdaptConfig, allowance: Allowance | None = None) -> None:
         self.model, self.config, self.allowance = model, config, allowance or Allowance(model)

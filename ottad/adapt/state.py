@@ -13,11 +13,13 @@ class Stateful:
     """Every attribute is state, so none can be forgotten. Name settings and other exceptions in `shared`."""
 
     shared: tuple[str, ...] = ("model",)
+    on_cpu = False  # whether its tensors stay there, whatever the model's device
 
     def state_dict(self) -> Tree:
         return {name: _copy(value) for name, value in vars(self).items() if name not in self.shared}
 
     def load_state_dict(self, saved: Tree, device: torch.device) -> None:
+        device = torch.device("cpu") if self.on_cpu else device
         for name, value in saved.items():
             if name not in self.shared:
                 setattr(self, name, _restore(getattr(self, name, None), value, device))

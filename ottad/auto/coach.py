@@ -1,6 +1,8 @@
 """Decides what to rehearse while the stream runs, and does it piece by piece in spare budget."""
 
 from collections import deque
+from collections.abc import Sequence
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -14,6 +16,7 @@ from ottad.auto.rehearsal import Rehearsal, Work, better
 from ottad.auto.repertoire import NEAR, Condition, Repertoire
 from ottad.backends.backbone import Backbone
 from ottad.model.network import Weights
+from ottad.types import Pixels
 
 Task = Literal["waiting", "rehearsing good frames", "examining a new condition", "rehearsing a condition"]
 
@@ -35,17 +38,17 @@ class Coach:
         self.task: Task = "waiting"
         self.adoptions = 0
         self._random = np.random.default_rng(seed)
-        self._unusual: deque[tuple[Tensor, Tensor]] = deque(maxlen=2 * SAMPLE_FRAMES)
+        self._unusual: deque[tuple[Pixels, Tensor]] = deque(maxlen=2 * SAMPLE_FRAMES)
         self._work: Work[None] | None = None
         self._price = 0.0
         self._draft: Weights | None = None
         self._general_rounds = self._reviewed_at = self._most_classes = 0
 
-    def watch(self, x: Tensor, looks: Tensor) -> None:
+    def watch(self, frames: Sequence[Pixels], looks: Tensor) -> None:
         """Keep a run of frames that look unlike any of the site's classes in good conditions."""
-        for frame, look, normal in zip(x, looks, self._repertoire.normal.holds(looks).tolist(), strict=True):
+        for frame, look, normal in zip(frames, looks, self._repertoire.normal.holds(looks), strict=True):
             if not normal:
-                self._unusual.append((frame.clone(), look))
+                self._unusual.append((frame.copy(), look))
             elif self._unusual:
                 self._unusual.popleft()
 
@@ -61,14 +64,14 @@ class Coach:
 
     def _next_work(self) -> Work[None] | None:
         if self.bank and (sample := self._steady_sample()):
-            frames, look = sample
+            (frames, look), to_images = sample, self._model.to_images
             condition = self._repertoire.recognise(look)
             if condition is None:
                 self.task = "examining a new condition"
-                return self._examine(self._rehearsal(self.bank), Match(frames, self.bank), look)
+                return self._examine(self._rehearsal(self.bank), Match(to_images(frames), self.bank), look)
             if condition["marks"].min() < 1 and condition["rounds"] < _MATCHED_ROUNDS:
                 self.task = "rehearsing a condition"
-                return self._improve(self._rehearsal(self.bank), Match(frames, self.bank), condition)
+                return self._improve(self._rehearsal(self.bank), Match(to_images(frames), self.bank), condition)
         if bank := self._fresh_bank():
             self.task = "rehearsing good frames"
             return self._generalise(self._rehearsal(bank))
@@ -77,16 +80,14 @@ class Coach:
     def _rehearsal(self, bank: Bank) -> Rehearsal:
         return Rehearsal(self._model, bank, self._random, PIECE, _BATCH)
 
-    def _steady_sample(self) -> tuple[Tensor, Tensor] | None:
+    def _steady_sample(self) -> tuple[list[Pixels], Tensor] | None:
         """Recent frames that share one unusual look, and that look."""
         if len(self._unusual) < SAMPLE_FRAMES:
             return None
         frames, looks = zip(*self._unusual, strict=True)
         look = torch.stack(looks[-SAMPLE_FRAMES:]).median(0).values
-        near = ((torch.stack(looks) - look).abs() / self._repertoire.normal.steps).amax(1) < NEAR
-        if near.sum() < SAMPLE_FRAMES:
-            return None
-        return torch.stack([frame for frame, keep in zip(frames, near, strict=True) if keep]), look
+        steady = list(compress(frames, self._repertoire.normal.distances(looks, look) < NEAR))
+        return (steady, look) if len(steady) >= SAMPLE_FRAMES else None
 
     def _fresh_bank(self) -> Bank | None:
         """The gathered frames, while rehearsal has more to gain from them: in its first rounds, or for a new class."""
@@ -95,7 +96,7 @@ class Coach:
         self._reviewed_at = self.gathering.seen
         if (bank := self.gathering.bank()) is None:
             return None
-        known = self._repertoire.covered.cpu()
+        known = self._repertoire.covered
         if self.bank is None and torch.equal(bank.covered, known):  # the weights are from before a restart
             self.bank, self._general_rounds = bank, _GENERAL_ROUNDS
         classes, most = int(bank.covered.sum()), max(self._most_classes, int(known.sum()))
@@ -108,7 +109,7 @@ class Coach:
         start = self._draft or self._repertoire.general
         weights = self._draft = yield from rehearsal.train(rehearsal.at_random, _GENERAL_STEPS, start)
         # Weights that lack a class can't answer alone, so they are no rival for those that have it.
-        same_classes = torch.equal(rehearsal.bank.covered, self._repertoire.covered.cpu())
+        same_classes = torch.equal(rehearsal.bank.covered, self._repertoire.covered)
         rival = yield from rehearsal.examine(self._repertoire.general if same_classes else None, rehearsal.at_random)
         if (yield from rehearsal.prove(weights, rehearsal.at_random, rival)) is not None:
             self.bank = rehearsal.bank
@@ -132,7 +133,7 @@ class Coach:
 
         start = condition["draft"] or self._repertoire.general
         weights = condition["draft"] = yield from rehearsal.train(mostly_matched, _MATCHED_STEPS, start)
-        marks = yield from rehearsal.prove(weights, match, condition["marks"].cpu())
+        marks = yield from rehearsal.prove(weights, match, condition["marks"])
         condition["rounds"] += 1
         if marks is not None:
             condition["weights"], condition["frozen"], condition["marks"] = weights, False, marks

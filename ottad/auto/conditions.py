@@ -22,6 +22,8 @@ _MARKED, _MARKED_ERRORS, _MOST_SCENES = 0.6, 1.4, 32
 class Novelty(Stateful):
     """A fixed camera shows one scene many times, and that is not many pieces of evidence."""
 
+    on_cpu = True
+
     def __init__(self) -> None:
         self.scene: Tensor | None = None
         self.since = 0
@@ -32,7 +34,7 @@ class Novelty(Stateful):
         thumbnails = functional.normalize((thumbnails - thumbnails.mean((2, 3), keepdim=True)).flatten(1))
         weights = []
         for thumbnail in thumbnails.nan_to_num(0):
-            new = self.scene is None or float(thumbnail @ self.scene.cpu()) < _SAME_SCENE
+            new = self.scene is None or float(thumbnail @ self.scene) < _SAME_SCENE
             self.since = 0 if new else self.since + 1
             revisit = self.since % _REVISIT_FRAMES == 0
             weights.append(1.0 if new else _REVISIT_WEIGHT if revisit else 0.0)
@@ -46,6 +48,8 @@ class Persistence(Stateful):
 
     So for it, only a symptom that is glaring on nearly every recent frame, whatever the class, is a condition.
     """
+
+    on_cpu = True
 
     def __init__(self) -> None:
         self.recent = Fifo(_WINDOW // 2)
@@ -61,6 +65,8 @@ class Persistence(Stateful):
 class Conditions(Stateful):
     """A window of symptoms. It starts again at a sudden change, and notices a slow one against a landmark."""
 
+    on_cpu = True
+
     def __init__(self) -> None:
         self.window = Fifo(_WINDOW)
         self.landmark: Tensor | None = None
@@ -69,7 +75,7 @@ class Conditions(Stateful):
         """Whether conditions have just changed suddenly."""
         if not (sampled := weights > 0).any():
             return False
-        self.window.push(symptoms[sampled], weights[sampled].to(symptoms.device))
+        self.window.push(symptoms[sampled], weights[sampled])
         seen, weights = self.window.newest(_WINDOW)
         if len(seen) < 2 * _RECENT:
             return False

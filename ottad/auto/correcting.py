@@ -44,7 +44,7 @@ class Correcting(Adapter):
         given = self.given_calibration()
         self.calibration = given if given and given.broad and not self.model.multi_label else None
         # Any calibration, however narrow, may excuse a symptom that is normal at this site. None may add one.
-        self.normal = given.symptoms.clamp(min=0) if given else 0
+        self.normal = given.symptoms.cpu().clamp(min=0) if given else 0
         self.novelty, self.conditions, self.trial = Novelty(), Conditions(), Trial(self.model)
         self.persistence = Persistence()
         self.filtering = self.correct and not names_conditions(self.model)
@@ -137,7 +137,7 @@ class Correcting(Adapter):
         few = self.model.classes <= FEW_CLASSES
         if not (before or few or weights.any()):
             return x, []
-        seen = symptoms.measure(x) - self.normal
+        seen = symptoms.measure(x).cpu() - self.normal
         if changed := self.conditions.observe(seen, weights):
             trial.restart()
         trial.note(self.conditions.marked(), drifted=self.conditions.drifted())

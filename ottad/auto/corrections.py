@@ -135,13 +135,13 @@ class Trial(Stateful):
 
     def apply(self, name: str | None, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
         """Correct the frames that show a fair part of the stream's symptom, and say which those were."""
-        treated = torch.full((len(x),), name is not None, device=x.device)
+        treated = torch.full((len(x),), name is not None)
         if name is None:
             return x, treated
         if columns := self._columns(name):
             treated = (seen[:, columns] > seen.new_tensor(self.levels)[columns] * _TREATED_FROM).any(1)
         corrected = CORRECTIONS[name].filter(x)
-        return (corrected if treated.all() else corrected.where(treated[:, None, None, None], x)), treated
+        return (corrected if treated.all() else corrected.where(treated.to(x.device).view(-1, 1, 1, 1), x)), treated
 
     def _margins(self) -> dict[str, tuple[float, float]]:
         """Each proposed correction's gain over what it must show, and its error. A glaring symptom needs less proof."""

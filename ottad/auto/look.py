@@ -1,13 +1,15 @@
 """How a frame looks, apart from what it shows, and the range of looks that is normal at a site."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ottad.types import Light
+from ottad.types import Light, Pixels
 
 # Each measure is a logarithm. Beside it stands the least difference that counts, however steady the site is.
 _LEAST_STEPS = {
@@ -23,6 +25,8 @@ _LEAST_STEPS = {
 _STEPS = torch.tensor(list(_LEAST_STEPS.values()))
 _QUANTILES = (0.01, 0.25, 0.75, 0.99)
 _THUMBNAIL = 28
+_UNBIASED = (1 - 1 / _THUMBNAIL**2) ** -0.5
+_TINTS_AND_GREY = np.vstack([np.eye(3) - 1 / 3, np.full(3, 1 / 3)])
 _MOST_GAIN = 24.0
 _TINY = 0.002  # half a grey level, to keep logarithms finite
 _DARK, _FLAT, _VEILED, _NOISY, _GREY = 0.14, 0.04, 0.12, 0.4, 0.05
@@ -39,27 +43,37 @@ def layouts(x: Tensor) -> Tensor:
     return functional.normalize(grey - grey.mean(1, keepdim=True))
 
 
-def measure(x: Tensor) -> Tensor:
-    """(B, measures) on the CPU."""
-    fine = x[:, 1]
-    coarse = functional.avg_pool2d(fine, 4)
-    steps = [(fine[:, ::4], 2), (fine[:, :, ::4], 1), (coarse, 1), (coarse, 2)]
-    parts = [each.diff(dim=dim).abs_().mean((1, 2))[:, None] for each, dim in steps]
-    return _from_summary(torch.cat([*parts, thumbnails(x).flatten(1)], 1).cpu().numpy())
+def as_pixels(x: Tensor) -> list[Pixels]:
+    planes = (x * 255).clamp_(0, 255).round_().byte().cpu().numpy()
+    return [np.asarray(cv2.merge(tuple(frame))) for frame in planes]
 
 
-@np.errstate(all="ignore")
-def _from_summary(summary: Any) -> Tensor:
-    """In NumPy, which is far quicker on so few numbers."""
-    across, down, *coarse = summary[:, :4].T + _TINY / 4
-    small = summary[:, 4:].reshape(len(summary), 3, -1)
-    grey = small.mean(1)
-    contrast = grey.std(1, ddof=1) + _TINY
-    red, green, blue = small.mean(2).T + _TINY
-    colour = (small - grey[:, None]).std(2, ddof=1).mean(1)
-    light = [(red + green + blue) / 3, contrast, red / green, blue / green, colour / contrast + 0.03]
-    detail = [across / contrast, down / contrast, sum(coarse) / contrast]
-    return torch.from_numpy(np.log(np.stack(light + detail, 1))).nan_to_num_(0)
+def measure(frames: Sequence[Pixels]) -> Tensor:
+    """(B, measures), from the bytes, so that nothing is read back from a GPU."""
+    return torch.from_numpy(np.log([*map(_measure, frames)], dtype=np.float32))
+
+
+def _measure(pixels: Pixels) -> list[float]:
+    coarse = _halved(_halved(pixels * np.uint16(256))).astype(np.float32) / (256 * 255)
+    small = cv2.resize(coarse, (_THUMBNAIL, _THUMBNAIL), interpolation=cv2.INTER_AREA)
+    tones = cv2.transform(small, _TINTS_AND_GREY)
+    *tints, contrast = (cv2.meanStdDev(tones)[1][:, 0] * _UNBIASED).tolist()
+    contrast += _TINY
+    red, green, blue = (mean + _TINY for mean in cv2.mean(small)[:3])
+    light = [(red + green + blue) / 3, contrast, red / green, blue / green, sum(tints) / 3 / contrast + 0.03]
+    fine, coarse = cv2.extractChannel(pixels, 1), cv2.extractChannel(coarse, 1)
+    across, down = (_mean_step(lines) / 255 for lines in (fine[::4], cv2.transpose(fine)[::4]))
+    coarse_steps = _mean_step(coarse) + _mean_step(cv2.transpose(coarse)) + _TINY / 4
+    return light + [(steps + _TINY / 4) / contrast for steps in (across, down, coarse_steps)]
+
+
+def _halved(image: Any) -> Any:
+    rows, columns = (side // 2 for side in image.shape[:2])
+    return cv2.resize(image[: 2 * rows, : 2 * columns], (columns, rows), interpolation=cv2.INTER_AREA)
+
+
+def _mean_step(lines: Any) -> float:
+    return float(cv2.norm(lines[:, 1:], lines[:, :-1], cv2.NORM_L1) / max(lines[:, 1:].size, 1))
 
 
 class Normal(NamedTuple):
@@ -79,18 +93,23 @@ class Normal(NamedTuple):
         """The unit in which looks are compared."""
         return torch.maximum(self.upper - self.lower, _STEPS)
 
-    def holds(self, looks: Tensor) -> Tensor:
-        margin = self.steps / 2
-        return ((looks > self.least - margin) & (looks < self.most + margin)).all(1)
+    def holds(self, looks: Tensor) -> list[bool]:
+        least, most, margin, seen = self.least.numpy(), self.most.numpy(), self.steps.numpy() / 2, looks.numpy()
+        return [*map(bool, np.all((seen > least - margin) & (seen < most + margin), axis=1))]
 
-    def level(self, x: Tensor) -> Tensor:
+    def distances(self, looks: Sequence[Tensor], look: Tensor) -> Any:
+        """Of each of `looks` from `look`, in steps."""
+        return (np.abs(np.array([each.numpy() for each in looks]) - look.numpy()) / self.steps.numpy()).max(1)
+
+    def level(self, x: Tensor, looks: Tensor | None = None) -> Tensor:
         """Bring a dark, washed out or veiled frame to the site's usual brightness and contrast."""
-        grey = thumbnails(x).mean(1).flatten(1)
-        brightness, contrast = grey.mean(1).view(-1, 1, 1, 1), grey.std(1).view(-1, 1, 1, 1) + _TINY
-        darkest, flattest = self.lower[:2].exp().tolist()
-        gain = (flattest / contrast).clamp(1, _MOST_GAIN)
-        wanted = brightness.clamp(darkest, float(self.upper[0].exp()))
-        return torch.addcmul(wanted - brightness * gain, x, gain).clamp_(0, 1)
+        brightness, contrast = np.exp((measure(as_pixels(x)) if looks is None else looks).numpy()[:, :2].T)
+        brightness -= _TINY
+        (darkest, flattest), brightest = np.exp(self.lower.numpy()[:2]), np.exp(self.upper.numpy()[0])
+        gain = np.clip(flattest / contrast, 1, _MOST_GAIN)
+        offset = np.clip(brightness, darkest, brightest) - brightness * gain
+        gains, offsets = torch.from_numpy(np.stack([gain, offset])[..., None, None, None]).to(x.device)
+        return (x * gains).add_(offsets).clamp_(0, 1)
 
 
 def lights(looks: Tensor) -> list[Light]:

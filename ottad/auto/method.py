@@ -11,7 +11,7 @@ from ottad.auto.correcting import Correcting
 from ottad.auto.rehearsal import obstacle
 from ottad.auto.repertoire import Repertoire
 from ottad.auto.second_opinion import SecondOpinion
-from ottad.auto.serving import Serving, rows_of
+from ottad.auto.serving import Serving
 from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
 from ottad.watchdog.detectors import Probe
@@ -62,17 +62,18 @@ class Auto(Correcting):
         if self.coach is None or not self.rehearsed:
             yield from super().step(x, learn)
             return
-        looks = look.measure(x)
+        frames = self.pixels or look.as_pixels(x)
+        looks = look.measure(frames)
         self.second_opinion.notice(looks[-1] / self.repertoire.normal.steps)
-        serving = Serving(self.model, self.repertoire, x, self.repertoire.choose(looks))
+        serving = Serving(self.model, self.repertoire, x, looks)
         yield serving.answer(self.second_opinion, self.allowance.passes(), version=self.updates + 1)
-        self.coach.watch(x, looks)
-        if serving.frozen:
-            self.saw_frozen(rows_of(x, serving.frozen_rows), serving.frozen)
+        self.coach.watch(frames, looks)
+        if serving.frozen and self.coach.gathering:
+            self.coach.gathering.offer([frames[row] for row in serving.frozen_rows], serving.frozen)
 
     def saw_frozen(self, x: Tensor, frozen: Pass) -> None:
         if self.coach and self.coach.gathering:
-            self.coach.gathering.offer(x, frozen, look.measure(x))
+            self.coach.gathering.offer(self.pixels or look.as_pixels(x), frozen)
 
     def practise(self, frames: int) -> None:
         if self.coach:
@@ -88,7 +89,7 @@ class Auto(Correcting):
         paper = bank.exam_rows
         rows = paper[torch.arange(self.checked, self.checked + count) % len(paper)]
         self.checked += count
-        x = repertoire.normal.level(bank.images(rows, self.model.device))
+        x = repertoire.normal.level(bank.images(rows, self.model.device), bank.looks[rows])
         answers = self.model(x, repertoire.latest).logits.argmax(1)
         scores, labels = bank.logits[rows].softmax(1).max(1)
         return list(map(Probe, answers.tolist(), labels.tolist(), scores.tolist()))

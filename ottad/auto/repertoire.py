@@ -5,7 +5,7 @@ from typing import NamedTuple, TypedDict
 import torch
 from torch import Tensor
 
-from ottad.adapt.state import Stateful
+from ottad.adapt.state import Stateful, Tree
 from ottad.auto.bank import Bank
 from ottad.auto.look import Normal, daylight
 from ottad.model.network import Weights
@@ -51,9 +51,16 @@ class Repertoire(Stateful):
         self.batches = 0
         self.unusual = False  # how the last frame looked
 
+    def load_state_dict(self, saved: Tree, device: torch.device) -> None:
+        """Only weights belong on the device."""
+        super().load_state_dict(saved, device)
+        self.quantiles, self.covered = [quantile.cpu() for quantile in self.quantiles], self.covered.cpu()
+        for condition in self.conditions:
+            condition["look"], condition["marks"] = condition["look"].cpu(), condition["marks"].cpu()
+
     @property
     def normal(self) -> Normal:
-        return Normal(*(quantile.cpu() for quantile in self.quantiles))
+        return Normal(*self.quantiles)
 
     def adopt(self, general: Weights, bank: Bank, *, gathered: bool) -> None:
         """What was measured against the weights before no longer holds."""
@@ -73,14 +80,13 @@ class Repertoire(Stateful):
     def recognise(self, look: Tensor) -> Condition | None:
         if not self.conditions:
             return None
-        known = torch.stack([condition["look"].cpu() for condition in self.conditions])
-        distance, nearest = ((known - look).abs() / self.normal.steps).amax(1).min(0)
-        return self.conditions[nearest] if distance < NEAR else None
+        distances = self.normal.distances([condition["look"] for condition in self.conditions], look)
+        return self.conditions[distances.argmin()] if distances.min() < NEAR else None
 
     def choose(self, looks: Tensor) -> list[Choice]:
         """Frame by frame, so a condition that returns is served at once."""
         self.batches += 1
-        normal = self.normal.holds(looks).tolist()
+        normal = self.normal.holds(looks)
         self.unusual = not normal[-1]
         return [self._choose(look, normal=flag) for look, flag in zip(looks, normal, strict=True)]
 

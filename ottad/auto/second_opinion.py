@@ -49,7 +49,7 @@ class SecondOpinion(Stateful):
         limit = _FIXED_VIEW_LEAD if fixed_view and len(self.named) > 1 else _VOTING_LEAD
         unsure = [row for row in rows if leads[row] < limit]
         if unsure := sorted(unsure, key=leads.__getitem__)[: passes - len(checks)]:
-            scores = (logits[unsure].softmax(1) + self.model(x[unsure]).logits.softmax(1)) / 2
+            scores = (logits[unsure].softmax(1) + self.model(x[unsure]).logits.cpu().softmax(1)) / 2
             logits[unsure] = scores.clamp_(min=1e-12).log_()
 
     def _mark(self, label: int, answer: int) -> None:

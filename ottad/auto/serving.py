@@ -20,11 +20,12 @@ def rows_of(x: Tensor, rows: list[int]) -> Tensor:
 class Serving:
     """One batch. `passes` are all that it may spend; those left after one for each frame buy second looks."""
 
-    def __init__(self, model: Backbone, repertoire: Repertoire, x: Tensor, choices: list[Choice]) -> None:
-        self._model, self._repertoire, self._x, self._choices = model, repertoire, x, choices
-        self._logits = x.new_zeros(len(x), model.classes)
+    def __init__(self, model: Backbone, repertoire: Repertoire, x: Tensor, looks: Tensor) -> None:
+        self._model, self._repertoire, self._x, self._looks = model, repertoire, x, looks
+        self._choices = repertoire.choose(looks)
+        self._logits = torch.zeros(len(x), model.classes)  # on the CPU, so that each pass is read back once
         self._seen = x
-        self.frozen_rows = [row for row, choice in enumerate(choices) if choice.weights is None]
+        self.frozen_rows = [row for row, choice in enumerate(self._choices) if choice.weights is None]
         self.frozen: Pass | None = None
 
     def answer(self, second_opinion: SecondOpinion, passes: float, version: int) -> Output:
@@ -57,7 +58,7 @@ class Serving:
     def _ask_frozen(self) -> None:
         if self.frozen_rows:
             self.frozen = self._model(rows_of(self._x, self.frozen_rows))
-            self._logits[self.frozen_rows] = self.frozen.logits
+            self._logits.numpy()[self.frozen_rows] = self.frozen.logits.cpu().numpy()
 
     def _refer_unsure(self, most: int) -> list[int]:
         """Where the frozen model answers first, the rehearsed weights take what it is unsure of."""
@@ -70,11 +71,12 @@ class Serving:
     def _ask_rehearsed(self, rows: list[int]) -> None:
         if not rows:
             return
-        levelled = self._repertoire.normal.level(rows_of(self._x, rows := sorted(rows)))
+        rows = sorted(rows)
+        levelled = self._repertoire.normal.level(rows_of(self._x, rows), rows_of(self._looks, rows))
         self._seen = levelled if len(rows) == len(self._x) else self._x.index_put([torch.tensor(rows)], levelled)
         for weights in {id(self._choices[row].weights): self._choices[row].weights for row in rows}.values():
             group = [row for row in rows if self._choices[row].weights is weights]
-            self._logits[group] = self._model(rows_of(self._seen, group), weights).logits
+            self._logits.numpy()[group] = self._model(rows_of(self._seen, group), weights).logits.cpu().numpy()
 
     def _open_to_review(self, rows: list[int]) -> list[int]:
         """Rehearsed weights never saw some class, so the frozen model's word on it stands. Least sure first."""

@@ -19,5 +19,9 @@ class Images:
             return self._made
         if isinstance(self._frames, Tensor):
             return self._frames[rows]
-        self._rows, self._made = rows, self._model.to_images([self._frames[row] for row in rows])
+        self._rows, self._made = rows, self._model.to_images(self.given(rows))
         return self._made
+
+    def given(self, rows: list[int]) -> list[Pixels]:
+        """Their bytes, or none if the batch came as a tensor."""
+        return [] if isinstance(self._frames, Tensor) else [self._frames[row] for row in rows]

@@ -142,7 +142,7 @@ class Engine:
     ) -> None:
         """The guard comes first, so the batch that gives a collapse away is answered by the frozen model."""
         x = images[rows]
-        self.adapter.paused = self.paused
+        self.adapter.paused, self.adapter.pixels = self.paused, images.given(rows)
         steps = self.adapter.step(x, learn)
         with self.allowance.reserving(unhealthy):
             with self.allowance.reserving(len(x) if self.watchdog.watches_closely else 0):

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ottad.auto import look
 from ottad.engine.answers import Answers, Note
 from ottad.engine.images import Images
@@ -54,7 +52,7 @@ class Views:
         """Say which answers can't be relied on."""
         notes, logits = answers.notes, answers.logits.numpy()
         unproved = [row for row, note in enumerate(notes) if note.proved is None and not note.reused]
-        lights = dict(zip(unproved, self._lights(images[unproved]), strict=True)) if unproved else {}
+        lights = dict(zip(unproved, self._lights(images, unproved), strict=True)) if unproved else {}
         judged = [not note.reused or note.health == "hung" for note in notes]
         tops, scores = self._model.verdicts(answers.logits) if any(judged) else ([], [])
         for row, (name, note) in enumerate(zip(names, notes, strict=True)):
@@ -64,7 +62,7 @@ class Views:
             notes[row] = note._replace(doubt=reliability.last_doubt)
             self._last[name] = logits[row], notes[row]
 
-    def _lights(self, images: Tensor) -> list[Light]:
-        looks = look.measure(images)
-        usual = self._normal.holds(looks).tolist() if self._normal else [False] * len(looks)
+    def _lights(self, images: Images, rows: list[int]) -> list[Light]:
+        looks = look.measure(images.given(rows) or look.as_pixels(images[rows]))
+        usual = self._normal.holds(looks) if self._normal else [False] * len(looks)
         return ["good" if excused else light for light, excused in zip(look.lights(looks), usual, strict=True)]

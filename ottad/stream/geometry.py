@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import Image
 
+from ottad.stream.resampling import Axis, resample
 from ottad.types import InputSpec, Pixels
 from ottad.views import ALL_OF_IT, Box
+
+_LONGEST_STEP = 4  # along the long side of a strip, beyond which it too is shrunk first
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,14 @@ class Cutter:
         reach = 2 * np.maximum(step, 1)  # the filter reads this far outside the crop
         low = np.maximum(start - reach, 0).astype(int)
         high = np.minimum(np.ceil(start + size * step + reach), sides).astype(int)
-        factor = max(1, int(step.min() / 1.5))
-        rows, columns = (high - low) // factor
-        part = pixels[low[0] : low[0] + rows * factor, low[1] : low[1] + columns * factor]
-        if factor > 1:
+        factors = np.maximum(max(1, int(step.min() / 1.5)), step // _LONGEST_STEP).astype(int)
+        rows, columns = (high - low) // factors
+        part = pixels[low[0] : low[0] + rows * factors[0], low[1] : low[1] + columns * factors[1]]
+        if factors.max() > 1:
             part = np.asarray(cv2.resize(part, (columns, rows), interpolation=cv2.INTER_AREA))
-        top, left = (start - low) / factor
-        bottom, right = np.minimum((start + size * step - low) / factor, (rows, columns))
-        kind = Image.Resampling.__members__.get(spec.interpolation.upper(), Image.Resampling.BILINEAR)
-        return np.asarray(Image.fromarray(part).resize((spec.width, spec.height), kind, (left, top, right, bottom)))
+        starts, ends = (start - low) / factors, np.minimum((start + size * step - low) / factors, (rows, columns))
+        down, across = map(Axis, starts.tolist(), ends.tolist(), size.tolist())
+        return resample(part, down, across, spec.interpolation)
 
 
 def _span(start: float, size: float, side: int) -> slice:

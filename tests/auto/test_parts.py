@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from ottad.auto import look, phase, symptoms
+from ottad.auto import phase, symptoms
 from ottad.auto.alignment import Alignment
 from ottad.auto.conditions import Conditions, Novelty, Persistence
 from ottad.auto.corrections import Trial
@@ -131,10 +131,10 @@ def test_the_weights_are_the_sources_exactly_when_no_update_has_followed_a_resta
 
 
 def test_gathering_is_bounded_and_keeps_a_rare_class():
-    gathering, x = Gathering(), images(yard.day(50)[0])
+    gathering, frames = Gathering(), yard.day(50)[0]
     for _ in range(20):
         logits = 9 * functional.one_hot((torch.arange(50) == 0).long(), 2).float()
-        gathering.offer(x, Pass(logits, logits, logits), look.measure(x))
+        gathering.offer(frames, Pass(logits, logits, logits))
     bank = gathering.bank()
     assert len(bank.pixels) <= MOST_FRAMES and bank.labels.sum() == 20
 

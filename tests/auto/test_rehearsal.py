@@ -162,5 +162,5 @@ def test_a_bank_is_bounded_and_can_teach_and_examine_each_of_its_classes(counts,
 def test_simulated_conditions_keep_shape_and_range_and_leave_their_input_alone(seed, size, brightness):
     x = brightness * torch.rand(4, 3, *size, generator=torch.Generator().manual_seed(seed))
     before = x.clone()
-    styled = look.Normal.of(look.measure(x)).level(restyle.at_random(x, np.random.default_rng(seed)))
+    styled = look.Normal.of(look.measure(look.as_pixels(x))).level(restyle.at_random(x, np.random.default_rng(seed)))
     assert torch.equal(x, before) and styled.shape == x.shape and 0 <= styled.min() <= styled.max() <= 1

@@ -29,16 +29,18 @@ class OnDevice(torch.Tensor):
 
 def reads_a_batch(engine, frames, batch):
     counts = []
+    to_images = engine.model.to_images
+    engine.model.to_images = lambda pixels: to_images(pixels).as_subclass(OnDevice)
     for start in range(0, len(frames), batch):
         before = OnDevice.reads
-        engine.predict(engine.model.to_images(frames[start : start + batch]).as_subclass(OnDevice), ["ok"] * batch)
+        engine.predict(frames[start : start + batch], ["ok"] * batch)
         engine.update()
         counts.append(OnDevice.reads - before)
     return median_high(counts)
 
 
 @pytest.mark.parametrize("batch", [4, 32])
-@pytest.mark.parametrize(("kind", "most"), [("source", 2), ("rehearsed", 5), ("few", 9), ("many", 8)])
+@pytest.mark.parametrize(("kind", "most"), [("source", 1), ("rehearsed", 1), ("few", 3), ("many", 3)])
 def test_read_backs_are_few_and_do_not_grow_with_the_batch(kind, most, batch):
     model = toy_model(classes=100 if kind == "many" else 4, device="cpu")
     engine = Engine(model, configured(adapt__method="source" if kind == "source" else "auto"))

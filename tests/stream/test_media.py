@@ -14,6 +14,7 @@ from ottad.errors import UsageError
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
+from ottad.stream.resampling import Axis, resample
 from ottad.types import InputSpec
 from tests.support import cli
 from tools.rig.pictures import pictures, write_images
@@ -63,6 +64,18 @@ def test_a_folder_is_read_in_natural_order_without_strays(tmp_path):
     files = images.files_under(tmp_path)
     assert [file.name for file in files] == names
     assert np.array_equal(images.Album().read(files[-1]), CORNER)
+
+
+@given(*[st.integers(1, 90)] * 4, st.sampled_from(["nearest", "bilinear", "bicubic", "lanczos"]))
+def test_resampling_is_pillows(height, width, rows, columns, kind):
+    pixels = np.random.default_rng(height).integers(0, 256, (height, width, 3), np.uint8)
+    theirs = np.asarray(Image.fromarray(pixels).resize((columns, rows), Image.Resampling[kind.upper()]))
+    ours = resample(pixels, Axis(0, height, rows), Axis(0, width, columns), kind)
+    assert np.abs(ours.astype(int) - theirs).max() <= 2
+
+
+def test_a_long_strip_is_cut_in_little_memory():
+    assert Cutter(InputSpec(224, 224, 1, "squash"))(np.full((4, 400_000, 3), 7, np.uint8)).mean() == 7
 
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
