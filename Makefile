@@ -23,7 +23,7 @@ floors:
 	$(PYTHON) -m venv $(VENV)-floors
 	$(VENV)-floors/bin/pip install --quiet uv
 	$(VENV)-floors/bin/uv pip compile --quiet --resolution lowest-direct --extra demo --extra mqtt --extra dask \
-		pyproject.toml --output-file $(VENV)-floors/floors.txt
+		--extra transformers pyproject.toml --output-file $(VENV)-floors/floors.txt
 	PIP_CONSTRAINT=$(VENV)-floors/floors.txt $(MAKE) test VENV=$(VENV)-floors
 
 lint: $(VENV)/.dev-installed

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -39,6 +39,12 @@ log = logging.getLogger(__name__)
 def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibration:
     """From the images and videos at `place`, cut into `feed`'s views. New scenes count, repeats don't."""
     frames = _sample(place, cutters_of(feed, model.input) if feed else {WHOLE: Cutter(model.input)})
+    return calibration_of(model, frames, _rehearse)
+
+
+def calibration_of(
+    model: Backbone, frames: list[Pixels], rehearse: Callable[[Backbone, Bank], Weights | None]
+) -> Calibration:
     novelty, columns = Novelty(), []
     for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", disable=None):
         x = model.to_images(batch := frames[start : start + _BATCH])
@@ -49,7 +55,7 @@ def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibra
     if not obstacle(model):
         pixels = [torch.tensor(frame).permute(2, 0, 1) for frame in frames]
         bank = Bank.choose(pixels, logits.cpu(), features.cpu(), looks, KEPT_FRAMES)
-    rehearsed = _rehearse(model, bank) if bank else None
+    rehearsed = rehearse(model, bank) if bank else None
     stage_features, logits = stage_features[new], logits[new]
     return Calibration(
         scenes=new.sum(),

@@ -1,18 +1,14 @@
 """Adapted weights as a folder that plain timm loads."""
 
-import json
 from pathlib import Path
-
-from safetensors.torch import save
 
 from ottad.config.feeds import SHARED, choose_feed, feeds_of
 from ottad.config.schema import Config
 from ottad.engine import Engine, open_model
 from ottad.engine.store import Store, UnusableStateError, owner
 from ottad.errors import UsageError, suggest
-from ottad.files import write_atomically
-
-_ORIGINS = ("url", "file", "hf_hub_id", "hf_hub_filename", "source", "custom_load", "label_names", "label_descriptions")
+from ottad.model.foreign import Foreign
+from ottad.model.saving import save_for_timm
 
 
 def saved_engine(config: Config, source: str | None) -> Engine:
@@ -48,16 +44,6 @@ def export(engine: Engine, folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise UsageError(f"{folder} is not empty")
     model, adapted = engine.model, engine.adapter.answering
-    weights = model.net.state_dict() | adapted.trained | adapted.stored
-    about = {key: value for key, value in model.net.pretrained_cfg.items() if key not in _ORIGINS}
-    config = {
-        "architecture": about.pop("architecture"),
-        "num_classes": model.net.num_classes,
-        "label_names": [names[0] for names in model.aliases],
-        "model_args": getattr(model.net, "model_args", {}),
-        "pretrained_cfg": about | {"num_classes": model.net.num_classes},
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: value.detach().cpu().contiguous().clone() for name, value in weights.items()}
-    write_atomically(folder / "model.safetensors", save(tensors))
-    write_atomically(folder / "config.json", json.dumps(config, indent=2).encode())
+    if isinstance(model.net, Foreign):
+        raise UsageError(f"only timm's models can be exported, and {model.name} isn't one")
+    save_for_timm(model, folder, adapted.trained | adapted.stored)

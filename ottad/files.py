@@ -1,6 +1,9 @@
 """Writing files so that nothing is lost."""
 
+import hashlib
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -23,6 +26,16 @@ def write_atomically(path: Path, data: bytes, *, private: bool = False) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def stamp(files: Iterable[Path]) -> str:
+    """Changes when any of them is added, removed or replaced, even by a copy that keeps its old date."""
+    digest = hashlib.sha256()
+    for file in files:
+        with suppress(OSError, ValueError):  # whatever reads a missing file names it
+            about = file.stat()
+            digest.update(ascii((str(file), about.st_size, about.st_mtime_ns, about.st_ctime_ns)).encode())
+    return digest.hexdigest()
 
 
 def as_text(name: object) -> str:

@@ -38,6 +38,8 @@ class Frame:
     health: FrameHealth = "ok"
     region: str = ""
     scene: int | None = None  # the same for as long as its view doesn't change
+    file: str | None = None  # an image's name in its source's folder
+    tag: str | None = None  # what it was pushed with
 
     @property
     def view(self) -> str:

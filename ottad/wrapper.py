@@ -1,4 +1,4 @@
-"""ottad's engine around a timm model, with no daemon."""
+"""ottad's engine around a model, with no daemon."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -11,12 +11,15 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ottad import methods
 from ottad.auto.look import as_pixels
 from ottad.backends.backbone import Backbone
 from ottad.config.loader import load_config
 from ottad.engine import Engine
 from ottad.errors import UsageError
-from ottad.model.loading import has_timms_head
+from ottad.model.foreign import Foreign
+from ottad.model.formats import descriptions
+from ottad.model.formats.timm_models import has_timms_head
 from ottad.stream.geometry import Cutter
 from ottad.stream.splitter import Splitter
 from ottad.types import Frame, Pixels
@@ -37,21 +40,42 @@ class Adaptive:
         calibration: str | Path | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
+        about = getattr(model, "pretrained_cfg", {})
+        folder = about.get("source") == "local-dir" and f"local-dir:{about['file']}"
         given = {
-            "model.name": getattr(model, "pretrained_cfg", {}).get("architecture", type(model).__name__),
-            "model.device": str(next(model.parameters()).device),
+            "model.name": folder or about.get("architecture", type(model).__name__),
+            "model.device": str(next((each.device for each in model.parameters()), "cpu")),
             "adapt.method": method,
             "adapt.calibration": calibration and str(calibration),
         }
-        config = load_config(None, {**given, **(settings or {})})
+        self._config = load_config(None, {**given, **(settings or {})})
+        methods.find(self._config.adapt.method)
         with torch.inference_mode(False):
-            net: Any = copy.deepcopy(model)
-            net.has_timms_head = has_timms_head(net)
-            self.engine = Engine(Backbone(net, config.model), config)
-        self.engine.model.compile()
+            self._net: Any = copy.deepcopy(model)
         self.health: list[str] = []
         self.reliable: list[bool] = []
-        self._split = Splitter({WHOLE: Cutter(self.engine.model.input)})
+        self._engine = self._start(None) if about else None
+
+    @property
+    def engine(self) -> Engine:
+        """For a module that isn't timm's it waits for the first call, whose batch may show what the module reads."""
+        self._engine = self._engine or self._start(None)
+        return self._engine
+
+    @torch.inference_mode(False)
+    def _start(self, batch: Tensor | None) -> Engine:
+        net, config = self._net, self._config
+        if hasattr(net, "pretrained_cfg"):
+            net.has_timms_head = has_timms_head(net)
+        else:
+            labels = getattr(getattr(net, "config", None), "id2label", None)
+            about = {"label_names": labels} | ({} if batch is None else descriptions.of_batch(batch))
+            descriptions.note_assumption(about, config.model)
+            net = Foreign(net, about, config.model)
+        engine = Engine(Backbone(net, config.model), config)
+        engine.model.compile()
+        self._split = Splitter({WHOLE: Cutter(engine.model.input)})
+        return engine
 
     @property
     def labels(self) -> list[str]:
@@ -60,7 +84,9 @@ class Adaptive:
     @torch.inference_mode(False)
     @torch.enable_grad()
     def __call__(self, batch: Tensor | Sequence[Pixels | Image.Image]) -> Tensor:
-        """Logits for a batch as timm's transform makes it, or for a list of RGB images of any size."""
+        """Logits for a batch as the model takes it, or for a list of RGB images of any size."""
+        if self._engine is None and isinstance(batch, Tensor) and batch.ndim == 4 and batch.numel():
+            self._engine = self._start(batch)
         model = self.engine.model
         if not len(batch):
             return torch.empty(0, model.net.num_classes, device=model.device)

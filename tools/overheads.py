@@ -10,13 +10,14 @@ import tempfile
 import time
 import urllib.request
 from collections import defaultdict
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from operator import truediv
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 import click
+import psutil
 import timm
 import torch
 from tabulate import tabulate
@@ -26,8 +27,9 @@ from ottad.bench import on_pixels
 from ottad.engine import open_model
 from ottad.replay.footage import feed_for, open_footage
 from ottad.replay.run import Replay
+from tests.support import save_toy
 from tools.common import FILE, rate_of, running, samples_of
-from tools.rig.camera import free_port
+from tools.rig.camera import MjpegCamera, free_port
 from tools.rig.pictures import write_images
 from tools.rig.playing import VIT, configured
 
@@ -68,30 +70,40 @@ def published_rate(predictions: list[Prediction]) -> float:
     return rate_of([each.captured_at + each.latency_ms / 1000 for each in predictions])
 
 
+def cpu_ms_a_second(config: dict[str, Any], page: str | None) -> float:
+    """Of the daemon's own process, over ten seconds. A `page` is asked for twice a second, as a browser would."""
+    with running(config) as run:
+        run.until(lambda: len(run.predictions()) > 20)
+        process, token = psutil.Process(run.process.pid), page and (run.folder / "state/page-token").read_text()
+        spent, start = sum(process.cpu_times()[:2]), time.monotonic()
+        for _ in range(20):
+            if page:
+                json.load(urllib.request.urlopen(f"http://{page}/live.json?token={token}"))
+            time.sleep(0.5)
+        return 1000 * (sum(process.cpu_times()[:2]) - spent) / (time.monotonic() - start)
+
+
 @main.command()
-@click.argument("video", type=FILE)
 @rounds_option
-def outputs(video: Path, rounds: int) -> None:
-    """`ottad run` with a change at every new class, MQTT, and the live page's two requests a second."""
-    port, listen, rates = free_port(), f"127.0.0.1:{free_port()}", defaultdict(list)
-    everything = {
-        "publish": {"change_frames": 1},
-        "mqtt": {"host": "127.0.0.1", "port": port},
-        "http": {"listen": listen},
+def outputs(rounds: int) -> None:
+    """MQTT with a change at nearly every frame, and the page. The model is tiny, so that it hides neither."""
+    port, listen, spent = free_port(), f"127.0.0.1:{free_port()}", defaultdict(list)
+    extras = {
+        "neither": {},
+        "MQTT": {"mqtt": {"host": "127.0.0.1", "port": port}},
+        "page": {"http": {"listen": listen}},
     }
     mosquitto = shutil.which("mosquitto") or "/usr/sbin/mosquitto"
     with subprocess.Popen([mosquitto, "-p", str(port)], stderr=subprocess.DEVNULL) as broker, ExitStack() as stack:
         stack.callback(broker.kill)
+        camera = stack.enter_context(MjpegCamera(fps=10, size=(1280, 720)))
+        base = {"model": {"name": save_toy(Path(stack.enter_context(tempfile.TemporaryDirectory()))), "threads": 1}}
+        base |= {"sources": [camera.url], "adapt": {"method": "source"}, "publish": {"change_frames": 1}}
         for _ in range(rounds):
-            for name, config in {"none": {"publish": {"change_frames": 10**9}}, "all three": everything}.items():
-                with running({"sources": [video]} | config) as run:
-                    while run.process.poll() is None:
-                        with suppress(OSError):
-                            json.load(urllib.request.urlopen(f"http://{listen}/live.json"))
-                        time.sleep(0.5)
-                    run.finish()
-                    rates[name].append(published_rate(run.predictions()))
-    show(rates)
+            for name, extra in extras.items():
+                spent[name].append(cpu_ms_a_second(base | extra, listen if name == "page" else None))
+    rows = [[name, median(each), min(each), max(each)] for name, each in spent.items()]
+    click.echo(tabulate(rows, ["", "CPU ms a second", "least", "most"], "github", floatfmt=".0f"))
 
 
 @main.command()

@@ -91,6 +91,8 @@ class Adapter(Stateful):
                 f"{method} needs a softmax, and `model.scores` is `sigmoid`; use `auto`, `norm` or `source`"
             )
         if self.trains != "none" and not (self.student.trained or self.keeps_ratio):
+            if model.opaque_flops:
+                raise UsageError(f"{method} trains weights, and an ONNX graph's can't be; use `auto` or `source`")
             raise UsageError(f"{method} trains norm layers, and {model.name} has none; set `adapt.trainable: all`")
 
     @classmethod

@@ -13,7 +13,6 @@ LEAST_PER_CLASS = 6
 _SURE_SCORE = 0.5
 _HELD_BACK_BLOCKS, _BLOCKS = (3, 9), 12
 _EXAM_FRAMES, _LEAST_EXAM_FRAMES_PER_CLASS = 32, 4
-_SAME_VIEW = 0.75  # the median frame's correlation with the mean frame
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,7 @@ class Bank:
 
     @cached_property
     def fixed_view(self) -> bool:
-        """Whether every frame has the same background."""
-        background = torch.nn.functional.normalize(self.layouts.mean(0), dim=0)
-        return bool((self.layouts @ background).median() > _SAME_VIEW)
+        return look.share_a_background(self.layouts)
 
     @cached_property
     def exam_rows(self) -> Tensor:

@@ -1,5 +1,6 @@
 """What a model sees in good conditions, and the file that keeps it."""
 
+import logging
 from dataclasses import dataclass, fields
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -21,6 +22,11 @@ _READABLE = ("1", VERSION)  # version 1 has the statistics alone
 LEAST_SCENES = 48
 FLOOR_QUANTILE = 0.05
 _BROAD_VARIETY = 0.78
+log = logging.getLogger(__name__)
+
+
+class MismatchError(UsageError):
+    """A calibration of other weights."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,18 @@ class Calibration:
 _loaded: WeakKeyDictionary[Backbone, dict[Path, Calibration]] = WeakKeyDictionary()
 
 
+def calibration_for(path: Path | None, model: Backbone) -> Calibration | None:
+    """The one at `path`, or else the one in the model's folder."""
+    if path or not model.own_calibration:
+        return load_calibration(path, model) if path else None
+    try:
+        return load_calibration(model.own_calibration, model)
+    except MismatchError:
+        log.warning("%s isn't used: the config reads the model otherwise than it was trained", model.own_calibration)
+        model.own_calibration = None
+        return None
+
+
 def load_calibration(path: Path, model: Backbone) -> Calibration:
     """Read once for each model, so that sources share it and a rollback doesn't depend on the disk."""
     known = _loaded.setdefault(model, {})
@@ -80,7 +98,7 @@ def _read(path: Path, model: Backbone) -> Calibration:
     except (OSError, SafetensorError, TypeError, KeyError) as error:
         raise UsageError(f"{where} can't be read: {error}") from None
     if about.get("fingerprint") != model.fingerprint or len(calibration.logit_mean) != model.classes:
-        raise UsageError(
+        raise MismatchError(
             f"{where} belongs to another model ({about.get('model')}), or other weights; run `ottad calibrate` again"
         )
     return calibration

@@ -12,7 +12,7 @@ from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Tree
 from ottad.auto import phase, symptoms
 from ottad.auto.alignment import Alignment
-from ottad.auto.calibration import Calibration, load_calibration
+from ottad.auto.calibration import Calibration, calibration_for
 from ottad.auto.conditions import Conditions, Novelty, Persistence
 from ottad.auto.corrections import Trial, names_conditions
 from ottad.auto.site import Site
@@ -52,7 +52,7 @@ class Correcting(Adapter):
         self.restart()
 
     def given_calibration(self) -> Calibration | None:
-        return load_calibration(self.config.calibration, self.model) if self.config.calibration else None
+        return calibration_for(self.config.calibration, self.model)
 
     def saw_frozen(self, x: Tensor, frozen: Pass) -> None:
         """Called once the frozen model's own answers to unfiltered frames have been published."""

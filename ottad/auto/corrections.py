@@ -12,6 +12,7 @@ from ottad.adapt.memory import Fifo
 from ottad.adapt.state import Stateful
 from ottad.auto import filters, symptoms
 from ottad.backends.backbone import Backbone
+from ottad.model.network import Network
 from ottad.types import FEW_CLASSES
 
 
@@ -45,7 +46,7 @@ _CONDITION = re.compile(
 )
 
 
-def names_conditions(model: Backbone) -> bool:
+def names_conditions(model: Network) -> bool:
     """Whether the model's labels say that conditions are what it is for."""
     words = re.findall("[a-z]+", " ".join(names[0] for names in model.aliases).lower())
     return model.classes <= FEW_CLASSES and any(map(_CONDITION.fullmatch, words))

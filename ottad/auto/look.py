@@ -28,6 +28,7 @@ _THUMBNAIL = 28
 _UNBIASED = (1 - 1 / _THUMBNAIL**2) ** -0.5
 _TINTS_AND_GREY = np.vstack([np.eye(3) - 1 / 3, np.full(3, 1 / 3)])
 _MOST_GAIN = 24.0
+_SAME_VIEW = 0.75  # the median frame's correlation with the mean frame
 _TINY = 0.002  # half a grey level, to keep logarithms finite
 _DARK, _FLAT, _VEILED, _NOISY, _GREY = 0.14, 0.04, 0.12, 0.4, 0.05
 
@@ -41,6 +42,10 @@ def layouts(x: Tensor) -> Tensor:
     """Unit vectors whose product is near 1 for frames of the same scene, in any light."""
     grey = thumbnails(x).mean(1).flatten(1)
     return functional.normalize(grey - grey.mean(1, keepdim=True))
+
+
+def share_a_background(layouts: Tensor) -> bool:
+    return bool((layouts @ functional.normalize(layouts.mean(0), dim=0)).median() > _SAME_VIEW)
 
 
 def as_pixels(x: Tensor) -> list[Pixels]:

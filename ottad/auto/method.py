@@ -16,6 +16,7 @@ from ottad.backends.eager import Pass
 from ottad.config.schema import Switch
 from ottad.watchdog.detectors import Probe
 
+_UNTRAINABLE = "The model has no norm layers that can be trained, so only its input is corrected"
 _PASSES_PER_FRAME = 2  # the most that rehearsal takes between two batches, so that the next one isn't kept waiting
 
 
@@ -109,7 +110,8 @@ class Auto(Correcting):
         if self.coach and self.coach.task != "waiting":
             return "learning", f"it is {self.coach.task}"
         if not self.rehearsed:
-            return super().activity()
+            activity, why = super().activity()
+            return activity, why if self.student.trained else f"{why}. {_UNTRAINABLE}"
         if self.repertoire.unusual:
             return "correcting", "frames look unusual, so weights rehearsed for that answer them"
         return "idle", "frames look normal"

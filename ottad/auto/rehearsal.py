@@ -19,7 +19,7 @@ from ottad.auto.corrections import names_conditions
 from ottad.backends.backbone import Backbone
 from ottad.backends.eager import Pass
 from ottad.model import norms
-from ottad.model.network import Weights
+from ottad.model.network import Network, Weights
 from ottad.types import FEW_CLASSES
 
 type Work[Result] = Generator[float, None, Result]
@@ -28,12 +28,11 @@ _WARM_UP_STEPS = 6
 _LAYER_NORM_RATE, _BATCH_NORM_RATE = 1e-2, 3e-3
 _SMOOTHING = 0.1
 _FEATURE_WEIGHT, _FIXED_VIEW_FEATURE_WEIGHT = 0.3, 2.0
-_FIXED_VIEW_MOVEMENT = 0.15  # more would push things at the edge out of view
 _LEAST_PLAIN_MEAN, _LEAST_PLAIN_CLASS = 0.92, 0.5
 _LEAST_LEAD, _MOST_CLASS_LOSS = 0.01, 0.25
 
 
-def obstacle(model: Backbone) -> str | None:
+def obstacle(model: Network) -> str | None:
     """Why this model can't be rehearsed, if it can't."""
     if model.classes > FEW_CLASSES:
         return f"it has over {FEW_CLASSES} classes"
@@ -71,12 +70,10 @@ class Rehearsal:
         return {name: value.detach() for name, value in weights.items()}
 
     def at_random(self, x: Tensor, random: np.random.Generator) -> Tensor:
-        """On a fixed view, things keep their tones, and a faint one is often all that there is to see."""
-        return restyle.at_random(x, random, without=["tones"] if self.bank.fixed_view else [])
+        return restyle.at_random(x, random, fixed_view=self.bank.fixed_view)
 
     def _moved(self, rows: Tensor, random: np.random.Generator) -> Tensor:
-        amount = _FIXED_VIEW_MOVEMENT if self.bank.fixed_view else 1.0
-        return restyle.moved(self.bank.images(rows, self.model.device), random, amount)
+        return restyle.moved(self.bank.images(rows, self.model.device), random, fixed_view=self.bank.fixed_view)
 
     def _loss(self, seen: Pass, rows: Tensor) -> Tensor:
         """Summed over frames. Matching the teacher's features keeps what the labels alone would let drift."""

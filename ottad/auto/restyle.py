@@ -1,7 +1,7 @@
 """Simulated conditions, drawn afresh for each frame. Each effect maps (1, 3, H, W) in about [0, 1] to the same."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,13 +14,14 @@ from ottad.adapt.augment import blur, turn, warp
 Restyle = Callable[[Tensor, Generator], Tensor]
 
 _AS_IT_IS = 0.15
+_FIXED_VIEW_MOVEMENT = 0.15  # more would push things at the edge out of view
 
 
 def _normal(x: Tensor, random: Generator, *shape: int) -> Tensor:
     return torch.from_numpy(random.standard_normal(shape, dtype=np.float32)).to(x.device)
 
 
-def _field(x: Tensor, random: Generator, cells: int) -> Tensor:
+def field(x: Tensor, random: Generator, cells: int) -> Tensor:
     """A smooth random pattern over the frame, with a deviation near 1."""
     coarse = _normal(x, random, 1, 1, cells, cells)
     return functional.interpolate(coarse, x.shape[2:], mode="bilinear", align_corners=True)
@@ -57,7 +58,7 @@ def _poster(x: Tensor, random: Generator) -> Tensor:
 
 
 def _uneven_light(x: Tensor, random: Generator) -> Tensor:
-    return x * _field(x, random, int(random.integers(2, 5))).mul_(random.uniform(0.1, 0.5)).exp_()
+    return x * field(x, random, int(random.integers(2, 5))).mul_(random.uniform(0.1, 0.5)).exp_()
 
 
 def _beam(x: Tensor, random: Generator) -> Tensor:
@@ -68,12 +69,12 @@ def _beam(x: Tensor, random: Generator) -> Tensor:
 
 
 def _shadow(x: Tensor, random: Generator) -> Tensor:
-    return x * (1 - random.uniform(0.2, 0.7) * _field(x, random, 4).mul_(random.uniform(4, 30)).sigmoid_())
+    return x * (1 - random.uniform(0.2, 0.7) * field(x, random, 4).mul_(random.uniform(4, 30)).sigmoid_())
 
 
 def _spots(x: Tensor, random: Generator) -> Tensor:
     """Drops, flakes or dirt."""
-    cover = (_field(x, random, int(random.integers(12, 56))) - random.uniform(0.8, 1.5)).mul_(4).clamp_(0, 1)
+    cover = (field(x, random, int(random.integers(12, 56))) - random.uniform(0.8, 1.5)).mul_(4).clamp_(0, 1)
     return x.lerp(x.new_tensor(random.uniform()), cover * random.uniform(0.4, 1))
 
 
@@ -97,7 +98,7 @@ def _defocus(x: Tensor, random: Generator) -> Tensor:
 
 
 def _veil(x: Tensor, random: Generator) -> Tensor:
-    thickness = _field(x, random, 4).mul_(random.uniform(0, 0.1)).add_(random.uniform(0.2, 0.85)).clamp_(0, 0.95)
+    thickness = field(x, random, 4).mul_(random.uniform(0, 0.1)).add_(random.uniform(0.2, 0.85)).clamp_(0, 0.95)
     return x.lerp(x.new_tensor(random.uniform(0.4, 0.95)), thickness)
 
 
@@ -136,8 +137,9 @@ def as_it_is(x: Tensor, _: Generator) -> Tensor:
     return x
 
 
-def at_random(x: Tensor, random: Generator, without: Collection[str] = ()) -> Tensor:
-    effects = [effect for name, effect in EFFECTS.items() if name not in without]
+def at_random(x: Tensor, random: Generator, *, fixed_view: bool = False) -> Tensor:
+    """On a fixed view, things keep their tones, and a faint one is often all that there is to see."""
+    effects = [effect for name, effect in EFFECTS.items() if not (fixed_view and name == "tones")]
     frames = []
     for frame in x.split(1):
         if random.uniform() > _AS_IT_IS:
@@ -151,8 +153,9 @@ def to_eight_bits(x: Tensor) -> Tensor:
     return x.clamp(0, 1).mul_(255).round_().div_(255)
 
 
-def moved(x: Tensor, random: Generator, amount: float) -> Tensor:
+def moved(x: Tensor, random: Generator, *, fixed_view: bool) -> Tensor:
     """From a slightly different viewpoint. Never mirrored: left and right may be what the classes mean."""
+    amount = _FIXED_VIEW_MOVEMENT if fixed_view else 1.0
     draws = random.uniform(-amount, amount, (len(x), 4))
     views = [turn(10 * angle, math.exp(0.2 * zoom), 0.15 * right, 0.15 * down) for angle, zoom, right, down in draws]
     return warp(x, torch.stack(views).float(), "reflection")

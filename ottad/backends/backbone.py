@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from ottad.backends.compiled import Compiled
@@ -14,10 +14,10 @@ from ottad.backends.eager import Eager, Pass
 from ottad.backends.flops import count_flops
 from ottad.backends.graphs import Graphs
 from ottad.config.schema import ModelConfig
-from ottad.errors import UsageError
 from ottad.model import norms, runtime
+from ottad.model.foreign import FAILURES, misfit
 from ottad.model.loading import load_network
-from ottad.model.network import Network, Weights
+from ottad.model.network import Network, Weights, classifier
 
 _FLOAT16_LOSS_SCALE = 1024.0  # or small gradients would round to nothing
 
@@ -83,6 +83,8 @@ class Backbone(Network):
     @cached_property
     def has_plain_head(self) -> bool:
         """Whether `head` alone turns the features into the logits. With two heads, it doesn't."""
+        if isinstance(classifier(self.net), nn.Identity):
+            return False
         logits, features, _ = self._in_float32(self._blank() + 0.5)
         weight, bias = self.head()
         fits = features.shape[1] == weight.shape[1]
@@ -103,13 +105,8 @@ class Backbone(Network):
     def _check_runs(self) -> None:
         try:
             _ = self.forward_flops
-        except (RuntimeError, AssertionError, ValueError, TypeError, IndexError, AttributeError) as error:
-            if runtime.is_out_of_memory(error) or "CUDA" in str(error):
-                raise
-            size, cause = f"{self.input.width}x{self.input.height}", str(error).partition("\n")[0]
-            raise UsageError(
-                f"{self.name} can't classify a picture of {size}; check `model.input_size`: {cause}"
-            ) from None
+        except FAILURES as error:
+            raise misfit(self.name, self.input.height, self.input.width, error) from None
 
     def spend(self, flops: int) -> None:
         self.flops += flops
@@ -117,7 +114,7 @@ class Backbone(Network):
     @cached_property
     def forward_flops(self) -> int:
         """For one frame."""
-        return self._count({})
+        return self._count({}) + self.opaque_flops
 
     def backward_flops(self, trained: Sequence[str]) -> int:
         """For one frame, with gradients for the `trained` parameters."""

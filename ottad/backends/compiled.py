@@ -16,9 +16,9 @@ from torch import Tensor
 from ottad.backends import conversion
 from ottad.backends.conversion import ConversionError
 from ottad.backends.eager import Pass
-from ottad.backends.program import Floats, Program, has_bfloat16
 from ottad.budget.headroom import system_headroom
 from ottad.model.network import Network
+from ottad.model.program import Floats, Program, has_bfloat16, read_graph
 
 _LEAST_FLOPS = 2e7  # a smaller network takes less time than calling it does
 _FRAMES_BEFORE_CONVERTING = 256
@@ -38,7 +38,7 @@ class Compiled:
         self._network, self._eager, self._half = network, eager, half
         self._names = conversion.input_names(network)
         self._known, self._built_in = frozenset(self._names), bool(network.statistic_names)
-        self.allowed = network.device.type == "cpu"
+        self.allowed = network.device.type == "cpu" and not network.opaque_flops
         self.precision: str | None = None  # once it is ready
         self._run_job: Callable[[Callable[[], None]], object] | None = None
         self._programs: OrderedDict[tuple[bytes, bool], Program] = OrderedDict()
@@ -167,7 +167,11 @@ class Compiled:
 
     def _new_program(self, values: list[Floats], precision: str, *, side_by_side: bool) -> Program:
         return Program(
-            self._file, values if self._built_in else [], precision, self._threads, side_by_side=side_by_side
+            read_graph(self._file),
+            values if self._built_in else [],
+            precision,
+            self._threads,
+            side_by_side=side_by_side,
         )
 
 

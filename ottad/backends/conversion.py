@@ -21,6 +21,7 @@ from ottad.config import places
 from ottad.config.schema import ModelConfig
 from ottad.model import norms
 from ottad.model.network import Network
+from ottad.model.program import import_openvino
 
 _LAYOUT = 1  # of the graph's inputs and output
 _MOST_KEPT = 8
@@ -29,19 +30,6 @@ _PATIENCE_S = 1800
 
 class ConversionError(Exception):
     """The message is the cause."""
-
-
-def import_openvino() -> Any:
-    """Importing it sends a report to its makers, unless its telemetry package seems to be missing."""
-    hidden = "openvino_telemetry" not in sys.modules
-    if hidden:
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    try:
-        import openvino
-    finally:
-        if hidden:
-            sys.modules.pop("openvino_telemetry", None)
-    return openvino
 
 
 def input_names(network: Network) -> list[str]:

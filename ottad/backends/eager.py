@@ -38,9 +38,8 @@ class Eager:
 
         self._folding = Folding()
         self._norms = BatchNorms(net, self._folding.absorbs)
-        self._kernels = Kernels(
-            net, enabled=runtime.has_avx512(network.device) and not plain, gradient_type=gradient_type
-        )
+        packs = runtime.has_avx512(network.device) and network.memory_format == torch.channels_last and not plain
+        self._kernels = Kernels(net, enabled=packs, gradient_type=gradient_type)
         vit.shorten(net, self._kernels)
         if self._kernels.enabled and network.statistic_names:
             sample = torch.rand(1, 3, network.input.height, network.input.width, generator=torch.Generator())
@@ -60,7 +59,8 @@ class Eager:
                 hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
                 hooks.enter_context(hook)
             logits = self.net(self._network.normalise(images)).float()
-        features = self._pool(read[0].float())
+        # A graph with a fixed batch size runs piece by piece.
+        features = self._pool((read[0] if len(read) == 1 else torch.cat(read)[: len(images)]).float())
         # Some networks name no stages, and some fold a frame's patches into the batch.
         summaries = [each for each in summaries if len(each) == len(images)]
         stages = torch.cat(summaries or [self._summary(features)], 1) if stage_features else logits[:, :0]

@@ -70,8 +70,9 @@ class Scheduler:
     def put_back(self, batch: Batch) -> None:
         self.queues[batch.feed].frames.extendleft(reversed(batch.frames))
 
-    def abandon(self, reason: str) -> None:
-        for queue in self.queues.values():
+    def abandon(self, reason: str, feeds: Sequence[str] = ()) -> None:
+        """The frames of these feeds, or of all."""
+        for queue in [self.queues[feed] for feed in feeds or self.queues]:
             while queue.frames:
                 self._drop(queue, reason)
 

@@ -58,4 +58,7 @@ class ChangeDetector:
 
 
 def _answer(prediction: Prediction) -> Hashable:
-    return prediction.top[0].index if prediction.active is None else tuple(prediction.active)
+    """With its label, since a reload may bring a model whose classes have other places."""
+    if prediction.active is not None:
+        return tuple(prediction.active)
+    return prediction.top[0].index, prediction.top[0].label

@@ -55,6 +55,8 @@ class Prediction(OfView):
     correction: str | None = Field(default=None, description="The filter that `auto` applied to this frame.")
     reliable: bool = Field(default=True, description="False when the answer shouldn't be acted on.")
     reused: bool = Field(default=False, description="The view hasn't changed, so this is the answer before it.")
+    file: str | None = Field(default=None, description="For an image: its name in the source's folder.")
+    tag: str | None = Field(default=None, description="For a pushed image: the tag that it came with.")
 
 
 class Change(OfView):
@@ -73,6 +75,7 @@ class Event(Message):
     reason: str
     source: str | None = None
     region: str | None = None
+    tag: str | None = Field(default=None, description="Of the push that was refused.")
 
     @property
     def topic(self) -> str:

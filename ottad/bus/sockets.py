@@ -31,9 +31,9 @@ def hold_lock(path: Path, what: str, stack: ExitStack) -> None:
         raise OttadError(f"can't use {what}: {error.strerror}") from None
 
 
-def bind(socket: zmq.Socket, endpoint: str, key: str, stack: ExitStack) -> None:
+def bind(socket: zmq.Socket, endpoint: str, key: str, stack: ExitStack, most_bytes: int = MAX_INBOUND_BYTES) -> None:
     """ZeroMQ would let a second daemon take over an ipc path, and would replace any file that it finds there."""
-    socket.maxmsgsize, socket.ipv6 = MAX_INBOUND_BYTES, "[" in endpoint
+    socket.maxmsgsize, socket.ipv6 = most_bytes, "[" in endpoint
     if not endpoint.startswith("ipc://"):
         _bind(socket, endpoint.replace("//localhost:", "//127.0.0.1:"), key)
         return

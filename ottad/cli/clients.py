@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("--topic", "topics", multiple=True, help="Such as prediction, change/door or event. Repeatable.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON Lines, each with its topic added.")
 @click.option("--count", type=click.IntRange(1), help="Stop after this many messages.")
+@click.option("--newest", is_flag=True, help="If you read slowly, skip to the newest answer of each view.")
 @click.option("--server-key", type=PATH, help="For CURVE: the daemon's .key file.")
 @click.option("--secret-key", type=PATH, help="For CURVE: your .key_secret file.")
 def subscribe(
@@ -31,7 +32,7 @@ def subscribe(
     topics: list[str],
     as_json: bool,
     count: int | None,
-    **keys: Any,
+    **how: Any,
 ) -> None:
     """Print the daemon's messages."""
     from ottad.bus.subscriber import Gap, Subscriber
@@ -40,7 +41,7 @@ def subscribe(
     if endpoint is None:
         endpoint = load_config(file, parse_overrides(assignments)).publish.endpoint
         endpoint = endpoint.replace("//*:", "//127.0.0.1:")
-    with Subscriber(endpoint, topics, **keys) as subscriber, suppress(KeyboardInterrupt):
+    with Subscriber(endpoint, topics, **how) as subscriber, suppress(KeyboardInterrupt):
         for message in islice(subscriber, count):
             if isinstance(message, Gap):
                 click.echo(f"ottad: lost {message.missed} messages on {printable(message.topic)}", err=True)
@@ -57,7 +58,8 @@ def _gist(message: "Message") -> str:
         case Prediction():
             top = ", ".join(f"{each.label} {each.score:.0%}" for each in message.top[:3])
             notes = ", ".join(filter(None, [message.health, message.correction, f"v{message.model_version}"]))
-            return f"#{message.frame} {top} ({notes}{'' if message.reliable else ', unreliable'})"
+            which = " ".join(filter(None, [f"#{message.frame}", message.file, message.tag]))
+            return f"{which} {top} ({notes}{'' if message.reliable else ', unreliable'})"
         case Change() if message.active:
             return f"now {', '.join(message.active)}"
         case Change():

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ottad.config.schema import Config
 
 PATH = click.Path(path_type=Path)
+BASE_MODEL = "mobilenetv3_small_100.lamb_in1k"
 SMALL_MODEL = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 

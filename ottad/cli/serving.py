@@ -31,7 +31,7 @@ def check(settings: Settings) -> None:
     """Check the config, model and budgets, and print the plan."""
     from ottad.bus import keys, mqtt
     from ottad.config.places import look_where_the_service_does
-    from ottad.daemon.readers import locate
+    from ottad.daemon.locating import locate
 
     of_service = look_where_the_service_does(settings.file)  # whose passwords only the unit has
     config = settings.load()

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ottad.cli.options import (
+    BASE_MODEL,
     PATH,
     Settings,
     check_not_read,
@@ -39,6 +40,29 @@ def init(settings: Settings, out: Path, checkpoint: str | None, labels: str | No
 
 
 @click.command()
+@click.argument("folders", metavar="DIR...", type=PATH, nargs=-1, required=True)
+@click.option("--out", type=PATH, required=True, metavar="FOLDER")
+@with_settings
+@click.option("--base", default=BASE_MODEL, show_default=True, help="The timm model to start from.")
+@click.option("--source", metavar="NAME", help="Cut frames as this source of the config, or SOURCE/REGION, does.")
+@click.option("--precut", is_flag=True, help="The images are rotated and cropped already.")
+def train(settings: Settings, folders: list[Path], out: Path, base: str, source: str | None, precut: bool) -> None:
+    """Make a model from each DIR's class folders, and from frames filed on the page."""
+    from ottad.config.feeds import choose_feed
+    from ottad.config.places import look_where_the_service_does
+    from ottad.config.taught import folders_for
+
+    if "model.name" in settings.overrides:
+        raise UsageError("`train` writes its model to --out. To start from another model, give --base")
+    look_where_the_service_does(settings.file, models=False)
+    feed = choose_feed(config := settings.load(), source, precut=precut)
+    from ottad.train.run import train
+
+    click.echo(printable_lines(str(train([*folders, *folders_for(config, feed)], out, feed, base))))
+    click.echo(printable_lines(f"\nWrote {out}. Use it with --model {out}, or reload a daemon that does."))
+
+
+@click.command()
 @click.argument("place", metavar="DIR", type=PATH)
 @click.option("--out", type=PATH, required=True, metavar="FILE")
 @with_settings
@@ -54,10 +78,11 @@ def calibrate(settings: Settings, place: Path, out: Path, source: str | None, pr
     from ottad.calibrate import calibrate, describe
     from ottad.engine import open_model
     from ottad.files import write_atomically
+    from ottad.model.loading import model_files
     from ottad.replay import inputs
 
     pictures = inputs.media_under(place) if place.is_dir() else [place]
-    check_not_read([out], chain(filter(None, [settings.file]), inputs.model_files(feed.config.model), pictures))
+    check_not_read([out], chain(filter(None, [settings.file]), model_files(feed.config.model), pictures))
     model = open_model(feed.config)
     calibration = calibrate(model, place, feed)
     write_atomically(out, calibration.to_bytes(model), private=True)

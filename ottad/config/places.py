@@ -30,13 +30,13 @@ def cache_directory() -> Path:
     return _from_systemd("CACHE_DIRECTORY") or home / "ottad"
 
 
-def look_where_the_service_does(config: Path | None) -> bool:
+def look_where_the_service_does(config: Path | None, *, models: bool = True) -> bool:
     """Whether this is the service's config. If so, take its state and models, as the unit does."""
     if config is None or not config.absolute().is_relative_to(SERVICE_CONFIG):
         return False
     if SERVICE_STATE.exists():
         os.environ.setdefault("STATE_DIRECTORY", str(SERVICE_STATE))
-    if SERVICE_MODELS.exists():
+    if models and SERVICE_MODELS.exists():
         os.environ |= {"HF_HOME": str(SERVICE_MODELS), "HF_HUB_OFFLINE": "1"}
     return True
 
@@ -66,3 +66,14 @@ def host_and_port(address: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError("should have an address and a port from 1 to 65535, as in 127.0.0.1:9555")
     return host.strip("[]"), int(port)
+
+
+def checked_endpoint(endpoint: str) -> str:
+    """For a ZeroMQ socket to listen on."""
+    if endpoint.startswith("tcp://") and "@" not in endpoint:
+        host_and_port(endpoint.removeprefix("tcp://"))
+    elif endpoint.startswith("ipc://"):
+        socket_path(endpoint)
+    else:
+        raise ValueError("should start with tcp:// or ipc://, as in tcp://127.0.0.1:5555")
+    return endpoint

@@ -62,7 +62,8 @@ def _as_written(schema: dict[str, Any]) -> None:
 class SourceConfig(Section):
     model_config = ConfigDict(json_schema_extra=_as_written)
     name: Name = key(..., "Letters, digits, `_`, `-` and `.`. Default: the file's name, or `cam0`, `cam1`, ...")
-    uri: str = key(..., "An RTSP or HTTP URL, a camera's number or device path, a video file or a folder of images.")
+    uri: str = key(..., "A stream or snapshot URL, a camera's number, a video, a folder, or an endpoint to push to.")
+    watch: bool = key(False, "For a folder: keep taking pictures as they are uploaded, each once.")
     password_env: str | None = key(None, "The environment variable that holds the camera's password.")
     password_credential: str | None = key(None, "The systemd credential that holds it.")
     rotate: Annotated[Literal[0, 90, 180, 270], BeforeValidator(_unquoted)] = key(0, "Degrees clockwise.")
@@ -70,7 +71,9 @@ class SourceConfig(Section):
     regions: list[RegionConfig] = key(list, "Parts of the frame that each get their own answers.", max_length=MAX_VIEWS)
     model: ModelConfig | None = key(None, "Its own model, with the keys of `model`.")
     calibration: File | None = key(None, "Its own. Default: `adapt.calibration`, unless it has its own model.")
-    max_fps: Positive | None = key(None, "Take at most this many frames a second of a camera's or video's time.")
+    max_fps: Positive | None = key(
+        None, "Take at most this many frames a second of a camera's or video's time. Snapshots: 1."
+    )
     timeout_s: Positive = key(5.0, "A live source that is silent this long is reopened.")
     certificate: File | None = key(None, "For `https` and `rtsps`: the camera's own, or its authority's, as PEM.")
     size: tuple[Count, Count] | None = key(
@@ -83,6 +86,13 @@ class SourceConfig(Section):
     @classmethod
     def _uri(cls, uri: str, info: ValidationInfo) -> str:
         return uris.normalise(uri, info.context or Path())
+
+    @field_validator("watch")
+    @classmethod
+    def _of_a_folder(cls, watch: bool, info: ValidationInfo) -> bool:
+        if watch and uris.is_live(info.data.get("uri", "")):
+            raise ValueError("is only for a folder")
+        return watch
 
     @field_validator("size", "fps", "format")
     @classmethod
@@ -106,7 +116,7 @@ class AdaptConfig(Section):
     lr: Positive | None = key(None, "Used as given. Default: the method's, scaled to the batch.")
     optimizer: Literal["sgd", "adam"] | None = key(None, "Default: the method's.")
     trainable: Literal["norm", "all"] | None = key(None, "Default: the method's.")
-    calibration: File | None = key(None, "A file from `ottad calibrate`, for `auto`.")
+    calibration: File | None = key(None, "From `ottad calibrate`, for `auto`. Default: the one in the model's folder.")
     options: dict[str, Any] = key(dict, "The method's own options: see `ottad methods NAME`.")
     per_source: bool = key(True, "`false` makes all sources share one adapted state.")
     seed: Whole = key(0, "Seeds augmentation and replay's order.", lt=2**32)
@@ -147,13 +157,7 @@ class PublishConfig(Section):
     @field_validator("endpoint")
     @classmethod
     def _endpoint(cls, endpoint: str) -> str:
-        if endpoint.startswith("tcp://"):
-            places.host_and_port(endpoint.removeprefix("tcp://"))
-        elif endpoint.startswith("ipc://"):
-            places.socket_path(endpoint)
-        else:
-            raise ValueError(f"should start with tcp:// or ipc://, as in {DEFAULT_ENDPOINT}")
-        return endpoint
+        return places.checked_endpoint(endpoint)
 
 
 class MqttConfig(Section):
@@ -196,6 +200,12 @@ class StateConfig(Section):
     save_every_s: Positive = key(600.0, "Changed state is saved this often, and at exit.")
 
 
+class ReviewConfig(Section):
+    enabled: bool = key(False, "Keep a sample of frames, for a person to file under their classes on the page.")
+    frames: Count = key(100, "The most that wait, in memory.", le=1000)
+    dir: File | None = key(None, "Where filed frames go. Default: `review` in `state.dir`.")
+
+
 class ReplayConfig(Section):
     protocol: Literal["camera", "continual", "reset", "gradual", "mixed", "correlated"] | None = key(
         None, "The order of play. Default: `camera` for your own recordings, and `continual` for benchmarks."
@@ -228,8 +238,13 @@ class Config(Section):
     control: ControlConfig = Field(default_factory=ControlConfig)
     http: HttpConfig = Field(default_factory=HttpConfig)
     state: StateConfig = Field(default_factory=StateConfig)
+    review: ReviewConfig = Field(default_factory=ReviewConfig)
     replay: ReplayConfig = Field(default_factory=ReplayConfig)
     sweep: SweepConfig = Field(default_factory=SweepConfig)
+
+    @property
+    def review_dir(self) -> Path:
+        return self.review.dir or self.state.dir / "review"
 
     @field_validator("sources", mode="before")
     @classmethod

@@ -9,6 +9,7 @@ from ottad.config import places
 from ottad.errors import UsageError
 
 SCHEMES = ("rtsp", "rtsps", "http", "https")
+_STARTS = ", ".join([*SCHEMES, "tcp", "ipc"])
 NAME = re.compile(r"[\w.-]{1,64}")
 # The password runs to the last `@`, so it may hold `@`, `/` and `#` unescaped.
 _URL = re.compile(r"(?P<scheme>\w+)://(?:(?P<user>[^:/]*)(?::(?P<password>.*))?@)?(?P<rest>.*)", re.DOTALL)
@@ -22,6 +23,10 @@ def is_device(uri: str) -> bool:
     return uri.isdecimal() or uri.startswith(("/dev/video", "/dev/v4l/", "gstreamer:"))
 
 
+def is_push(uri: str) -> bool:
+    return uri.startswith(("tcp://", "ipc://"))
+
+
 def is_live(uri: str) -> bool:
     return is_device(uri) or _URL.fullmatch(uri) is not None
 
@@ -30,6 +35,8 @@ def redact(uri: str) -> str:
     """What may be shown of a URI. It holds for mistyped ones too: some cameras take passwords in the path."""
     if uri.startswith("gstreamer:"):
         return "gstreamer:..."
+    if uri.startswith("ipc://") and "@" not in uri:
+        return uri
     if url := _URL.fullmatch(uri):
         # What follows an `@` may be the rest of a password whose host was left out, so then no host is shown.
         host = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[^@]*)?", uri.partition("://")[2])
@@ -44,9 +51,11 @@ def normalise(uri: str, base: Path) -> str:
         uri = unquote(uri.removeprefix("file://"))
     if not uri:
         raise ValueError("is empty")
+    if is_push(uri):
+        return places.checked_endpoint(uri)
     if url := _URL.fullmatch(uri):
         if url["scheme"].lower() not in SCHEMES:
-            raise ValueError(f"should be a path, a camera's number, or a URL that starts with {', '.join(SCHEMES)}")
+            raise ValueError(f"should be a path, a camera's number, or a URL that starts with {_STARTS}")
         if url["user"] is not None and _HOST_IN_LOGIN.match(uri[url.start("user") : url.start("rest")]):
             raise ValueError("could name two hosts; write an `@` in the path as %40, and a `/` in the password as %2F")
         return url["scheme"].lower() + uri[url.end("scheme") :]

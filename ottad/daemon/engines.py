@@ -13,7 +13,6 @@ from ottad.config import uris
 from ottad.config.feeds import Feed, Setup
 from ottad.engine import Engine
 from ottad.engine.store import Store, UnusableStateError, owner
-from ottad.errors import OttadError
 
 
 @dataclass
@@ -28,8 +27,8 @@ class _Kept:
 class Engines:
     """An engine stays when its source is removed, so that a reload can't lose state."""
 
-    def __init__(self, models: Mapping[str, Backbone], report: Callable[[str, str, str | None], None]) -> None:
-        self._models, self._report = models, report
+    def __init__(self, report: Callable[[str, str, str | None], None]) -> None:
+        self._report = report
         self._kept: dict[str, _Kept] = {}
         self._saving = threading.Lock()
 
@@ -39,14 +38,19 @@ class Engines:
     def of(self, feed: Feed) -> Engine:
         return self._kept[feed.state_name].engine
 
-    def check(self, feed: Feed) -> None:
-        if feed.state_name in self._kept and self._kept[feed.state_name].setup != feed.setup:
-            raise OttadError(f"another model or calibration for `{feed.source.name}` needs a restart")
+    def keep_only(self, models: Mapping[str, Backbone]) -> None:
+        """Let go of other models' engines, once their state is saved."""
+        in_use = {name: kept for name, kept in self._kept.items() if kept.engine.model in models.values()}
+        if len(in_use) < len(self._kept):
+            self.save()
+            self._kept = in_use
 
-    def open(self, feed: Feed) -> None:
-        if (name := feed.state_name) in self._kept:
-            return
-        model, source, writable = self._models[feed.setup.model], feed.source.name, True
+    def open(self, feed: Feed, model: Backbone) -> None:
+        if kept := self._kept.get(name := feed.state_name):
+            if kept.setup == feed.setup and kept.engine.model is model:
+                return
+            self.save()
+        source, writable = feed.source.name, True
         engine = Engine(model, feed.config, keep_trusted=True)
         store = Store(feed.config.state.dir, owner(model, feed.config.adapt), _camera(feed))
         try:

@@ -13,8 +13,8 @@ from ottad.bus import control, sockets
 from ottad.config import places
 from ottad.config.schema import Config
 from ottad.daemon import notify
+from ottad.daemon.locating import locate
 from ottad.daemon.outputs import Outputs
-from ottad.daemon.readers import locate
 from ottad.daemon.token import page_token
 from ottad.errors import UsageError
 
@@ -49,7 +49,7 @@ def run_daemon(load: Callable[[], Config]) -> int:
         monitor = Monitor(service)
         link = None
         if config.http.listen:
-            server = WebServer(config.http, page_token(config.state.dir), monitor, outputs, stack)
+            server = WebServer(config.http, page_token(config.state.dir), monitor, service, stack)
             link = server.link
             # More accounts can read the journal than may see the frames.
             shown = f"{server.address}; `ottad status` gives its token" if "JOURNAL_STREAM" in os.environ else link

@@ -80,6 +80,8 @@ class Outputs:
                 correction=note.correction,
                 reliable=note.doubt is None,
                 reused=note.reused,
+                file=frame.file and as_text(frame.file),
+                tag=frame.tag,
             )
             self._publish(prediction, note.doubt, frame.arrived)
         if not frame.region:
@@ -123,10 +125,12 @@ class Outputs:
         """Why, during a spell of unreliable answers."""
         return spell.reason if (spell := self._spells.get(view)) else None
 
-    def event(self, kind: str, reason: str, source: str | None = None, region: str | None = None) -> None:
+    def event(
+        self, kind: str, reason: str, source: str | None = None, region: str | None = None, tag: str | None = None
+    ) -> None:
         """Every event is published. Repeats within a minute are only counted in the log."""
         reason = as_text(reason)
-        event = Event(at=time.time(), kind=kind, reason=reason, source=source, region=region)
+        event = Event(at=time.time(), kind=kind, reason=reason, source=source, region=region, tag=tag)
         if source and kind == "source_lost":
             self.interrupt(source)
         self.send(event)

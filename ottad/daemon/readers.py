@@ -1,64 +1,34 @@
 """One thread for each source, which feeds the inbox and reports the source's state."""
 
 import logging
-import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Protocol
 
+from ottad.bus import pushes
 from ottad.config import uris
 from ottad.config.feeds import Feed
-from ottad.config.schema import SourceConfig
 from ottad.daemon.inbox import Inbox
-from ottad.errors import UsageError
+from ottad.daemon.locating import locate
+from ottad.errors import OttadError
 from ottad.stream import images
 from ottad.stream.blindness import Blindness
 from ottad.stream.images import BadMediaError
 from ottad.stream.opening import Opening
 from ottad.stream.splitter import Shot, Splitter, cutters_of
+from ottad.stream.uploads import Uploads
 from ottad.stream.video import VideoProcess
-from ottad.types import InputSpec, Pixels
+from ottad.types import Frame, InputSpec, Pixels
 
 State = Literal["starting", "running", "lost", "finished", "failed"]
-Report = Callable[[str, str, str], None]
-"""Takes an event's kind, reason and source."""
-
 log = logging.getLogger(__name__)
 
 
-def locate(source: SourceConfig, *, with_password: bool = True) -> Opening | list[Path]:
-    """A video or camera, or the images to read. A missing file is a usage error."""
-    if uris.is_live(source.uri):
-        keys = (source.password_env, source.password_credential) if with_password else (None, None)
-        uri = uris.with_password(source.uri, uris.read_password(f"sources.{source.name}", *keys))
-        return Opening(uri, source.timeout_s, _certificate(source), source.size, source.fps, source.format)
-    path, shown = Path(source.uri), uris.redact(source.uri)
-    try:
-        if path.is_dir():
-            if files := images.files_under(path):
-                return files
-            raise UsageError(f"source `{source.name}`: {shown} has no images; give each video as a source of its own")
-        path.stat()
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", "not a path")
-        raise UsageError(
-            f"source `{source.name}`: `uri` {shown}: {cause}. A URL starts with rtsp:// or http://"
-        ) from None
-    return [path] if path.suffix.lower() in images.SUFFIXES else Opening(source.uri)
-
-
-def _certificate(source: SourceConfig) -> str | None:
-    if source.certificate is None:
-        return None
-    try:
-        ssl.create_default_context(cafile=source.certificate)
-    except OSError as error:
-        cause = "it has no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-        raise UsageError(f"source `{source.name}`: `certificate` {source.certificate}: {cause}") from None
-    return str(source.certificate)
+class Report(Protocol):
+    def __call__(self, kind: str, reason: str, source: str, *, tag: str | None = None) -> None: ...
 
 
 class Reader(threading.Thread):
@@ -69,7 +39,7 @@ class Reader(threading.Thread):
         self.source = source = self.feeds[0].source
         super().__init__(name=f"reader {source.name}", daemon=True)
         self.reuses = reuses
-        self.live = uris.is_live(source.uri)
+        self.live = uris.is_live(source.uri) and not uris.is_push(source.uri)  # so its oldest frames may be dropped
         self.state: State = "starting"
         self.trouble = ""  # why it is lost, or has failed
         self.video: VideoProcess | None = None
@@ -80,6 +50,24 @@ class Reader(threading.Thread):
         self._inbox, self._report = inbox, report
         self._stopping = threading.Event()
         self._next_index = 0
+        ledger = self.feeds[0].config.state.dir / f"{source.name}.answered"
+        self._uploads = Uploads(Path(source.uri), ledger) if source.watch else None
+        self._views_answered: Counter[int] = Counter()
+
+    def stands_for(self, other: "Reader") -> bool:
+        """Whether it gives the same frames to the same feeds."""
+        ours, theirs = ([(feed.name, feed.boxes) for feed in each.feeds] for each in (self, other))
+        alike = (self.source, self.cutters, ours) == (other.source, other.cutters, theirs)
+        return alike and (self.reuses == other.reuses or not self.live)
+
+    def answered(self, frames: list[Frame]) -> None:
+        """An upload is done once all its views have been published."""
+        for frame in frames:
+            if self._uploads and frame.file:
+                self._views_answered[frame.index] += 1
+                if self._views_answered[frame.index] == len(self.cutters):
+                    del self._views_answered[frame.index]
+                    self._uploads.answered(frame.file)
 
     def stop(self) -> None:
         """Returns at once, whatever the source is doing."""
@@ -91,12 +79,12 @@ class Reader(threading.Thread):
     def run(self) -> None:
         while not self._stopping.is_set():
             try:
-                self._read_images(self._place) if isinstance(self._place, list) else self._read_video(self._place)
+                self._read()
             except Exception as error:
                 if self._stopping.is_set():
                     return
-                reason = str(error) if isinstance(error, BadMediaError | OSError) else repr(error)
-                if self.live:
+                reason = str(error) if isinstance(error, BadMediaError | OSError | OttadError) else repr(error)
+                if uris.is_live(self.source.uri) or self._uploads:
                     self._lost(reason)
                     self._stopping.wait(1)
                     continue
@@ -107,6 +95,16 @@ class Reader(threading.Thread):
             for feed in self.feeds:
                 self._inbox.end(feed.name, self._stopping)
             return
+
+    def _read(self) -> None:
+        if self._uploads:
+            self._read_uploads(self._uploads)
+        elif uris.is_push(self.source.uri):
+            self._read_pushes()
+        elif isinstance(self._place, Opening):
+            self._read_video(self._place)
+        else:
+            self._read_images(self._place)
 
     def _read_video(self, opening: Opening) -> None:
         source = self.source
@@ -127,25 +125,71 @@ class Reader(threading.Thread):
 
     def _read_images(self, files: list[Path]) -> None:
         split, album = Splitter(self.cutters, overview=True, lazy=self.reuses), images.Album(files)
-        for index, path in enumerate(files):
+        folder = Path(self.source.uri)
+        for path in files:
             if self._stopping.is_set():
                 return
             try:
                 shot = split(album.read(path))
             except BadMediaError as error:
-                log.warning("source %s: skipping %s: %s", self.source.name, path, error)
-                for feed in self.feeds:
-                    self._inbox.skip(feed.name, "bad_image")
+                self._skip_file(path, error)
             else:
-                now = {"captured_at": time.time(), "arrived": time.monotonic()}
-                self._deliver(shot.stamped(source=self.source.name, index=index, **now))
+                self._deliver_image(shot, file=path.name if path == folder else str(path.relative_to(folder)))
         if self.state == "starting":
             raise BadMediaError("none of its images can be read")
 
-    def _deliver(self, shot: Shot) -> None:
+    def _read_uploads(self, uploads: Uploads) -> None:
+        split = Splitter(self.cutters, overview=True, lazy=self.reuses)
+        while True:
+            for name, changed_at, pixels in uploads.ready():
+                if self._stopping.is_set():
+                    return
+                if isinstance(pixels, BadMediaError):
+                    self._skip_file(name, pixels)
+                    uploads.answered(name)
+                else:
+                    self._deliver_image(split(pixels, changed_at), file=name, captured_at=min(changed_at, time.time()))
+            self._running()
+            if self._stopping.wait(uploads.pause_s):
+                return
+
+    def _read_pushes(self) -> None:
+        """Each image is on its own: like crops are no still scene, and no hung camera."""
+        for push in pushes.receive(self.source.uri, self.feeds[0].config.publish.curve, self._stopping):
+            self._running()
+            if push is None:
+                continue
+            try:
+                if push.fault:
+                    raise BadMediaError(push.fault)
+                shot = Splitter(self.cutters, overview=True)(images.decode(push.image))
+            except BadMediaError as error:
+                self._skip()
+                self._report("push_refused", str(error), self.source.name, tag=push.tag)
+            else:
+                self._deliver_image(shot, tag=push.tag, scene=None)
+
+    def _skip_file(self, name: object, error: BadMediaError) -> None:
+        log.warning("source %s: skipping %s: %s", self.source.name, name, error)
+        self._skip()
+
+    def _skip(self) -> None:
+        self._next_index += 1
+        for feed in self.feeds:
+            self._inbox.skip(feed.name, "bad_image")
+
+    def _deliver_image(self, shot: Shot, **stamps: Any) -> None:
+        now = {"index": self._next_index, "captured_at": time.time(), "arrived": time.monotonic()}
+        self._deliver(shot.stamped(source=self.source.name, **now | stamps))
+
+    def _running(self) -> None:
         if self.state == "lost":
             self._report("source_restored", "frames are arriving again", self.source.name)
-        self.state, self._next_index = "running", shot.frames[0].index + 1
+        self.state = "running"
+
+    def _deliver(self, shot: Shot) -> None:
+        self._running()
+        self._next_index = shot.frames[0].index + 1
         if self.blindness.observe(shot):
             reason = self.blindness.reason
             self._report(

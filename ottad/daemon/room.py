@@ -16,9 +16,6 @@ class Room:
 
     def __init__(self, planner: Planner, fit: Fit, changed: Callable[[str, str], None]) -> None:
         self._planner, self._changed = planner, changed
-        self.start_from(fit)
-
-    def start_from(self, fit: Fit) -> None:
         self.fit = self._planned = fit
         self._wait_s, self._retry_at = _FIRST_WAIT_S, 0.0
 

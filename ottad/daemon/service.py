@@ -8,24 +8,29 @@ from itertools import groupby
 from queue import SimpleQueue
 from typing import Any
 
+import torch
+
 from ottad import methods
+from ottad.backends.backbone import Backbone
 from ottad.budget.scheduler import Batch, Scheduler
 from ottad.bus.control import REPLY_TIMEOUT_S, Request
 from ottad.config import uris
 from ottad.config.feeds import Feed, feeds_of
 from ottad.config.schema import Config
-from ottad.daemon import notify
+from ottad.daemon import models, notify
 from ottad.daemon.engines import Engines
 from ottad.daemon.inbox import Inbox
+from ottad.daemon.models import Loaded
 from ottad.daemon.outputs import Outputs
 from ottad.daemon.readers import Reader
+from ottad.daemon.review import Review
 from ottad.daemon.room import Room
-from ottad.engine.opening import main_device, open_models, open_planner
+from ottad.engine.opening import main_device
 from ottad.errors import OttadError, suggest
 from ottad.model import runtime
 from ottad.stream.opening import RELEASE_S
 
-_RELOADABLE = ("budget", "sources", "replay", "sweep")
+_RELOADABLE = ("model", "budget", "sources", "review", "replay", "sweep")
 _SUBSCRIBER_GRACE_S = 0.25  # for the rest of a new subscriber's topics to arrive
 log = logging.getLogger(__name__)
 
@@ -33,21 +38,26 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, config: Config, outputs: Outputs) -> None:
         self.config, self.outputs = config, outputs
-        self.models = open_models(config)
-        self.device = main_device(self.models)
-        self._planner = open_planner(config, self.models)
-        self._room = Room(self._planner, self._planner.fit(config), self._replanned)
-        for model in self.models.values():
-            model.compile()
+        self._loaded = models.load(config)
+        self._room = Room(self._loaded.planner, self._loaded.planner.fit(config), self._replanned)
+        self.review = Review()
         self.inbox = Inbox(Scheduler(config.budget, time.monotonic))
-        self.engines = Engines(self.models, outputs.event)
+        self.engines = Engines(outputs.event)
         self.readers: dict[str, Reader] = {}
         self._feeds: dict[str, Feed] = {}
         self.paused = self.stopping = self.save_soon = False
         self.turns = 0
         self._errands: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._files_start_at = None if config.publish.wait_for_subscriber else 0.0
-        self._install(config, self._new_readers(config))
+        self._install(config, self._new_readers(config, self._loaded))
+
+    @property
+    def models(self) -> dict[str, Backbone]:
+        return self._loaded.models
+
+    @property
+    def device(self) -> torch.device:
+        return main_device(self.models)
 
     def run(self) -> None:
         """Until `stopping` is set, or every source is a file that has ended."""
@@ -92,46 +102,44 @@ class Service:
         """Everything that can fail is done before anything is changed."""
         with notify.reloading():
             try:
-                loaded = load()
-                config = self.config.model_copy(update={name: getattr(loaded, name) for name in _RELOADABLE})
-                if not config.sources:
+                asked = load()
+                adapt = self.config.adapt.model_copy(update={"calibration": asked.adapt.calibration})
+                changes = {name: getattr(asked, name) for name in _RELOADABLE} | {"adapt": adapt}
+                if not (config := self.config.model_copy(update=changes)).sources:
                     raise OttadError("it has no `sources`")
-                self._check_loaded(config)
-                fit, readers = self._planner.fit(config), self._new_readers(config)
-            except OttadError as error:
+                loaded = models.load(config, self._loaded)
+                fit, readers = loaded.planner.fit(config), self._new_readers(config, loaded)
+            except (OttadError, OSError) as error:
                 self.outputs.event("reload_rejected", f"the old config stays: {error}")
                 return
-            self._room.start_from(fit)
+            new = [model.name for model in loaded.models.values() if model not in self.models.values()]
+            self._loaded, self._room = loaded, Room(loaded.planner, fit, self._replanned)
             runtime.tune_allocator(tight_memory=config.budget.memory_mb is not None)
-            for model in self.models.values():
-                model.compiled.allowed &= config.budget.memory_mb is None
             self._install(config, readers)
-            waiting = [name for name in Config.model_fields if getattr(loaded, name) != getattr(config, name)]
-            more = f"; changes to {', '.join(waiting)} need a restart" if waiting else ""
-            self.outputs.event("reloaded", f"budgets and sources are as in the file{more}")
+            waiting = [name for name in Config.model_fields if getattr(asked, name) != getattr(config, name)]
+            said = ["budgets and sources are as in the file", *(f"{name} is loaded anew" for name in new)]
+            said += [f"changes to {', '.join(waiting)} need a restart"] if waiting else []
+            self.outputs.event("reloaded", "; ".join(said))
 
-    def _check_loaded(self, config: Config) -> None:
-        for feed in feeds_of(config):
-            if feed.setup not in self._planner.needs:
-                raise OttadError(f"a new model or calibration for `{feed.source.name}` needs a restart")
-            self.engines.check(feed)
-
-    def _new_readers(self, config: Config) -> dict[str, Reader]:
+    def _new_readers(self, config: Config, loaded: Loaded) -> dict[str, Reader]:
+        """Readers that can go on are kept, so that a new model doesn't cost a camera's connection."""
         readers = {}
+        reuses = config.budget.reuse and methods.find(config.adapt.method).reuses
         for name, group in groupby(feeds_of(config), key=lambda feed: feed.source.name):
-            feeds = [(feed, self.models[feed.setup.model].input) for feed in group]
-            reuses = config.budget.reuse and methods.find(config.adapt.method).reuses
-            reader = self.readers.get(name)
-            if not (reader and reader.source == feeds[0][0].source and (reader.reuses == reuses or not reader.live)):
-                reader = Reader(feeds, self.inbox, self.outputs.event, reuses=reuses)
-            readers[name] = reader
+            feeds = [(feed, loaded.models[feed.setup.model].input) for feed in group]
+            old, new = self.readers.get(name), Reader(feeds, self.inbox, self.outputs.event, reuses=reuses)
+            readers[name] = old if old and old.stands_for(new) else new
         return readers
 
     def _install(self, config: Config, readers: dict[str, Reader]) -> None:
-        feeds = {feed.name: feed for reader in readers.values() for feed in reader.feeds}
+        feeds = {feed.name: feed for feed in feeds_of(config)}
+        for model in self.models.values():
+            model.compiled.allowed &= config.budget.memory_mb is None
+            model.compile()
         for feed in feeds.values():
-            self.engines.open(feed)
+            self.engines.open(feed, self.models[feed.setup.model])
             self.engines.of(feed).set_budget(config.budget)
+        self.review.configure(config)
         with self.inbox.lock:
             scheduler = self.inbox.scheduler
             scheduler.set_budget(config.budget)
@@ -139,12 +147,16 @@ class Service:
                 if readers.get(name) is not reader:
                     reader.stop()
                     self.outputs.interrupt(name)
+                    if name in readers and (reader.source.watch or reader.cutters != readers[name].cutters):
+                        scheduler.abandon("reload", [feed.name for feed in reader.feeds])
             for name in self._feeds.keys() - feeds:
                 scheduler.remove(name)
             for name, reader in readers.items():
+                reader.feeds = [feeds[feed.name] for feed in reader.feeds]
                 for feed in reader.feeds if self.readers.get(name) is not reader else ():
                     scheduler.add(feed.name, self._room.fit.plans[feed.setup], live=reader.live, views=len(feed.boxes))
             self.config, self.readers, self._feeds = config, readers, feeds
+        self.engines.keep_only(self.models)
         self._hand_out_plans()
 
     def _hand_out_plans(self) -> None:
@@ -203,6 +215,8 @@ class Service:
                 self.save_soon = True  # or a power cut would bring the rejected state back
             self.outputs.predictions(batch.frames, answers, engine.model)
             published = True
+            self.readers[feed.source.name].answered(batch.frames)
+            self.review.offer(feed.name, batch.frames, answers, engine.model)
             with self.inbox.lock:
                 self.inbox.scheduler.published(batch)
             engine.update()

@@ -1,4 +1,4 @@
-"""The read-only HTTP side: the live page, metrics and health."""
+"""The HTTP side: the live page, teaching, metrics and health."""
 
 import base64
 import io
@@ -22,14 +22,18 @@ from ottad.config import places
 from ottad.config.schema import HttpConfig
 from ottad.daemon.metrics import StatusCollector
 from ottad.daemon.monitor import Monitor
-from ottad.daemon.outputs import Outputs, Preview
+from ottad.daemon.outputs import Preview
 from ottad.daemon.readers import Reader
+from ottad.daemon.service import Service
 from ottad.errors import OttadError
+from ottad.files import as_text
 from ottad.types import Pixels
 from ottad.views import WHOLE, view_name
 
 _MOST_CONNECTIONS = 32
-_ASSETS = {"/": ("index.html", "html"), "/page.js": ("page.js", "javascript"), "/page.css": ("page.css", "css")}
+_MOST_BODY_BYTES = 4096
+_ASSETS = {"/": ("index.html", "html"), "/page.css": ("page.css", "css")}
+_ASSETS |= {f"/{name}": (name, "javascript") for name in ("page.js", "teach.js")}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -40,7 +44,7 @@ _HEADERS = {
 
 
 class WebServer(ThreadingHTTPServer):
-    def __init__(self, config: HttpConfig, token: str, monitor: Monitor, outputs: Outputs, stack: ExitStack) -> None:
+    def __init__(self, config: HttpConfig, token: str, monitor: Monitor, service: Service, stack: ExitStack) -> None:
         assert config.listen
         host, port = places.host_and_port(config.listen)
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -48,7 +52,7 @@ class WebServer(ThreadingHTTPServer):
             super().__init__((host, port), _Handler)
         except OSError as error:
             raise OttadError(f"can't listen on `http.listen` {config.listen}: {error.strerror}") from None
-        self.token, self.monitor, self.outputs = token, monitor, outputs
+        self.token, self.monitor, self.outputs, self.review = token, monitor, service.outputs, service.review
         reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.address = f"http://[{reachable}]:{port}/" if ":" in reachable else f"http://{reachable}:{port}/"
         self.link = f"{self.address}?token={token}"
@@ -81,7 +85,17 @@ class WebServer(ThreadingHTTPServer):
             "overviews": {name: _overview(reader, latest, pictures=pictures) for name, reader in readers},
             "history": {name: [past[name].used for past in history] for name in status.budget},
             "events": [event.model_dump() for event in self.outputs.events.copy()],
+            "review": self.to_teach() if pictures and self.review.folder else None,
         }
+
+    def to_teach(self) -> dict[str, Any]:
+        candidate, waiting = self.review.show()
+        about = {"waiting": waiting, "filed": self.review.filed, "folder": str(self.review.folder)}
+        if candidate is None:
+            return about
+        frame, said = candidate.frame, {"answer": candidate.answer, "reliable": candidate.reliable}
+        seen = {"view": frame.view, "captured_at": frame.captured_at, "picture": _data_url(frame.pixels)}
+        return about | said | seen | {"id": candidate.id, "labels": candidate.labels}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -106,6 +120,26 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, f"text/{kind}; charset=utf-8", (files("ottad.daemon") / "page" / name).read_bytes())
         else:
             self._reply(404, "text/plain", b"There are /, /health and /metrics.\n")
+
+    def do_POST(self) -> None:
+        """`{"id": ..., "label": ...}` files the frame on show, a null label skips it, and `{"undo": true}` undoes."""
+        review, length = self.server.review, self.headers.get("Content-Length", "")
+        if not (self._addressed_to_us() and self._has_token()):
+            self._reply(403, "text/plain", b"Open the link that `ottad status` prints.\n")
+        elif self.path.partition("?")[0] != "/review" or not review.folder:
+            self._reply(404, "text/plain", b"There is only /review, and only with `review.enabled`.\n")
+        elif not (length.isdecimal() and len(length) < 9 and int(length) <= _MOST_BODY_BYTES):
+            self._reply(413, "text/plain", b"Send a Content-Length of at most %d.\n" % _MOST_BODY_BYTES)
+        else:
+            try:
+                asked = json.loads(self.rfile.read(int(length)))
+                review.undo() if asked.get("undo") else review.file(asked["id"], asked["label"])
+            except (ValueError, KeyError, AttributeError, RecursionError):
+                self._reply(400, "text/plain", b"Send a JSON object with `id` and `label`.\n")
+            except (OttadError, OSError) as error:
+                self._reply(409, "text/plain; charset=utf-8", as_text(f"Not filed: {error}\n").encode())
+            else:
+                self._reply(200, "application/json", json.dumps(self.server.to_teach()).encode())
 
     def _has_token(self) -> bool:
         """Not in a cookie, which the browser would also send to other accounts' ports."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from ottad import methods
 from ottad.adapt.adapter import Adapter, Steps
 from ottad.adapt.state import Tree
-from ottad.auto.calibration import load_calibration
+from ottad.auto.calibration import calibration_for
 from ottad.auto.look import Normal
 from ottad.backends.backbone import Backbone
 from ottad.budget.allowance import UNLIMITED, Allowance, Ceiling
@@ -175,5 +175,5 @@ class Engine:
 def _normal_looks(model: Backbone, config: Config) -> Normal | None:
     """Only `auto` needs a calibration, so only it complains of one that doesn't fit."""
     with suppress(UsageError):
-        return load_calibration(config.adapt.calibration, model).normal if config.adapt.calibration else None
+        return given.normal if (given := calibration_for(config.adapt.calibration, model)) else None
     return None

@@ -23,17 +23,30 @@ def class_names(net: Any, file: Path | None = None) -> list[list[str]]:
     asked = file is not None and file.name == IMAGENET and not file.exists()
     if file and not asked:
         return [[name] for name in read_labels(file, outputs)]
-    if not asked and (own := getattr(net, "pretrained_cfg", {}).get("label_names")):
-        return [[name] for name in _counted(_in_order(own, "the model's label_names"), outputs, "the model's config")]
-    if subset := infer_imagenet_subset({"num_classes": outputs}):
-        info = ImageNetInfo(subset)
-        if not (asked or getattr(net, "has_timms_head", False)):
-            return [[str(index), wnid] for index, wnid in enumerate(info.label_names())]
-        full = [info.index_to_description(i) for i in range(outputs)]
-        return [[*text.split(", "), text, wnid] for text, wnid in zip(full, info.label_names(), strict=True)]
+    about = {} if asked else getattr(net, "pretrained_cfg", {})
+    if own := about.get("label_names"):
+        names = _counted(_in_order(own, "the model's label_names"), outputs, "the model's config")
+        # ImageNet's classes answer to their ids, and to each name in their descriptions.
+        known = _imagenet_names(outputs)
+        fits = known and sum(name in aliases for name, aliases in zip(names, known, strict=True)) > 0.9 * outputs
+        return [[name, *known[index]] if fits else [name] for index, name in enumerate(names)]
+    if beside := about.get("labels_file"):
+        return [[name] for name in read_labels(beside, outputs)]
+    if known := _imagenet_names(outputs):
+        named = asked or getattr(net, "has_timms_head", False)
+        return known if named else [[str(index), aliases[-1]] for index, aliases in enumerate(known)]
     if asked:
         raise UsageError(f"`model.labels`: no ImageNet has the head's {outputs} classes")
     return [[str(index)] for index in range(max(outputs, 2))]
+
+
+def _imagenet_names(outputs: int) -> list[list[str]]:
+    """Empty unless some ImageNet has as many classes. Each one's id comes last."""
+    if not (subset := infer_imagenet_subset({"num_classes": outputs})):
+        return []
+    info = ImageNetInfo(subset)
+    full = map(info.index_to_description, range(outputs))
+    return [[*text.split(", "), text, wnid] for text, wnid in zip(full, info.label_names(), strict=True)]
 
 
 def read_labels(path: Path, classes: int) -> list[str]:

@@ -14,7 +14,9 @@ from torchvision.transforms.functional import rgb_to_grayscale
 from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
 from ottad.model import norms, runtime
+from ottad.model.foreign import Foreign
 from ottad.model.labels import class_names
+from ottad.model.loading import CALIBRATION
 from ottad.model.preprocessing import settle_preprocessing
 from ottad.types import Pixels
 
@@ -26,13 +28,16 @@ class Network:
 
     def __init__(self, net: Any, config: ModelConfig) -> None:
         self.name = config.name
-        self.device = runtime.pick_device(config.device)
-        self.net = net.eval().requires_grad_(False).to(self.device, memory_format=torch.channels_last)
+        self.opaque_flops: int = getattr(net, "opaque_flops", 0)  # of a graph that torch can't see into
+        self.memory_format: torch.memory_format = getattr(net, "memory_format", torch.channels_last)
+        self.device = runtime.pick_device("cpu" if self.opaque_flops else config.device)
+        self.net = net.eval().requires_grad_(False).to(self.device, memory_format=self.memory_format)
         self.source: Weights = {**dict(net.named_parameters()), **dict(net.named_buffers())}
         self.statistic_names = norms.statistic_names(net)
         self.one_logit = net.num_classes == 1
         self.multi_label = config.scores == "sigmoid" and not self.one_logit
         self.aliases = class_names(net, config.labels)
+        self.own_calibration = own if config.place and (own := config.place / CALIBRATION).is_file() else None
         self.kept_classes: Tensor | slice = slice(None)
 
         self.input, self.channels, *moments = settle_preprocessing(net, config)
@@ -48,6 +53,7 @@ class Network:
     def fingerprint(self) -> str:
         """Names the weights themselves, wherever they were loaded from, and how the user has them read."""
         digest = hashlib.sha256(f"{self.input.height}x{self.input.width}{self._overrides or ''}".encode())
+        digest.update(getattr(self.net, "opaque_digest", b""))
         for _, parameter in sorted(self.net.named_parameters()):
             digest.update(parameter.cpu().contiguous().numpy())
         return digest.hexdigest()[:16]
@@ -59,7 +65,8 @@ class Network:
 
     def head(self) -> tuple[Tensor, Tensor]:
         """The classifier's weight, (classes, width), and bias."""
-        layer = classifier(self.net)
+        if isinstance(layer := classifier(self.net), nn.Identity):
+            raise UsageError(f"this method needs a linear classifier, and none of {self.name}'s can be reached")
         weight = layer.weight.flatten(1)
         bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
         return self.by_class(weight.T).T, self.by_class(bias)
@@ -96,16 +103,18 @@ class Network:
         """From images to what the network reads."""
         if self.channels == 1:
             images = rgb_to_grayscale(images)
-        return torch.addcmul(self._shift, images, self._scale).contiguous(memory_format=torch.channels_last)
+        return torch.addcmul(self._shift, images, self._scale).contiguous(memory_format=self.memory_format)
 
     def denormalise(self, batch: Tensor) -> Tensor:
         """From what timm's transform makes back to images."""
         return (batch.to(self.device, torch.float32) - self._shift).div_(self._scale).expand(-1, 3, -1, -1)
 
 
-def classifier(net: Any) -> nn.Linear | nn.Conv2d:
+def classifier(net: Any) -> nn.Linear | nn.Conv2d | nn.Identity:
     """The layer that gives the logits. Of two heads, it is the first one's."""
     head = net.get_classifier()
+    if isinstance(net, Foreign) and isinstance(head, nn.Identity):
+        return head
     layers = (head[0] if isinstance(head, tuple) else head).modules()
     if not (linear := [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)]):
         raise UsageError(f"{type(net).__name__} has no linear classifier, so its output isn't a score for each class")

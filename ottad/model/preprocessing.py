@@ -1,4 +1,4 @@
-"""How a network wants its images cut and normalised: as its timm config says, unless the user's says otherwise."""
+"""How a network wants its images cut and normalised: as its own config says, unless the user's says otherwise."""
 
 from typing import Any, NamedTuple
 

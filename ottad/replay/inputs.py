@@ -1,13 +1,11 @@
 """The files that a replay or a calibration reads."""
 
-import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
-from ottad.config.schema import Config, ModelConfig
-from ottad.model.loading import weights_in
+from ottad.config.schema import Config
+from ottad.model.loading import model_files
 from ottad.replay.manifest import file_beside, read_rows
 from ottad.replay.spans import is_video, spans_file
 from ottad.stream import images
@@ -25,13 +23,6 @@ def data_files(data: Path, spans: Path | None, leaving_out: Path | None = None) 
         yield from (file_beside(data.parent, row.path) for row in read_rows(data))
 
 
-def model_files(model: ModelConfig) -> Iterator[Path]:
-    yield from filter(None, (model.checkpoint, model.labels))
-    if model.name.startswith("local-dir:"):
-        folder = Path(model.name.removeprefix("local-dir:"))
-        yield from (folder / "config.json", *weights_in(folder))
-
-
 def media_under(folder: Path) -> Iterator[Path]:
     return (file for file in _under(folder, None) if file.suffix.lower() in images.SUFFIXES | images.VIDEO_SUFFIXES)
 
@@ -43,16 +34,6 @@ def replay_files(data: Path, config: Config) -> Iterator[Path]:
     for file in data_files(data, config.replay.spans):
         if not data.is_dir() or file.suffix.lower() not in _RESULT_SUFFIXES:
             yield file
-
-
-def stamp(files: Iterable[Path]) -> str:
-    """Changes when any of them is added, removed or replaced, even by a copy that keeps its old date."""
-    digest = hashlib.sha256()
-    for file in files:
-        with suppress(OSError, ValueError):  # the replay itself names a missing file
-            about = file.stat()
-            digest.update(ascii((str(file), about.st_size, about.st_mtime_ns, about.st_ctime_ns)).encode())
-    return digest.hexdigest()
 
 
 def _under(folder: Path, leaving_out: Path | None) -> Iterator[Path]:

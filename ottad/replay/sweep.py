@@ -22,10 +22,10 @@ from ottad import methods
 from ottad.config.loader import load_config
 from ottad.config.schema import Config
 from ottad.errors import OttadError, UsageError
-from ottad.files import write_atomically
+from ottad.files import stamp, write_atomically
 from ottad.model import runtime
 from ottad.replay.footage import feed_for
-from ottad.replay.inputs import data_files, model_files, stamp
+from ottad.replay.inputs import data_files, model_files
 from ottad.replay.run import Replay
 from ottad.replay.scores import Result
 from ottad.replay.scoring import FrozenAnswers

@@ -18,6 +18,7 @@ from typing import Any
 import cv2
 
 from ottad.config import uris
+from ottad.stream import polling
 from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
 from ottad.stream.opening import RELEASE_S, SLOW_START_S, Opening, Picture
@@ -36,6 +37,7 @@ class Capture:
         self.split = Splitter(cutters, overview=job["overview"], lazy=job["lazy"])
         self._sent: dict[str, Any] = {}
         self.index = job["first_index"]
+        self.polled = False  # such pictures come at the right pace already
 
     def send(self, header: dict[str, Any], *images: Any) -> None:
         self.parent.send_bytes(b"".join([json.dumps(header).encode(), b"\n", *images]))
@@ -55,22 +57,27 @@ class Capture:
         if uris.is_device(self.opening.uri):
             from ottad.stream.devices import pictures_of_device
 
-            return pictures_of_device(self.opening)
+            yield from pictures_of_device(self.opening)
+            return
         import av.logging
 
         from ottad.stream.decoding import Decoder
 
         av.logging.restore_default_callback()
         av.logging.set_libav_level(av.logging.ERROR)
-        return iter(Decoder(self.opening))
+        yield from (decoder := Decoder(self.opening))
+        if decoder.was_snapshot:
+            self.polled, self.split.hung_s = True, polling.HUNG_S
+            yield from polling.poll(decoder.fetch, self.gap_s or polling.USUAL_GAP_S, self.opening.timeout_s)
 
     def play(self) -> None:
         """Send frames until there are no more. A camera that sends only what can't be shown is taken for lost."""
         due, shown_at = -math.inf, time.monotonic()
+        self.polled = False
         for picture in self.pictures():
             at, arrived = time.time(), time.monotonic()
             now = picture.time_s if picture and not self.live else arrived
-            wanted = picture is not None and now >= due - 1e-4
+            wanted = picture is not None and (self.polled or now >= due - 1e-4)
             if picture and wanted and (pixels := picture.pixels()) is not None:
                 due = (due if now - due < self.gap_s else now) + self.gap_s
                 self.send_shot(self.split(pixels, now), index=self.index, captured_at=at, arrived=arrived)

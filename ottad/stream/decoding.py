@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import av
@@ -17,6 +17,7 @@ from ottad.stream.opening import SLOW_START_S, Opening, Picture
 from ottad.types import Pixels
 
 _USUAL_FPS = 25.0
+_MOST_SNAPSHOT_BYTES = 64_000_000
 _RESTART_S = 0.5  # a step back in time that marks a join
 
 
@@ -27,19 +28,36 @@ class Decoder:
         self._opening, self._live = opening, uris.is_live(opening.uri)
         self._reformatter = VideoReformatter()
         self._damage: str | None = None
-        self._frames = 0
+        self._frames = self._packets = 0
+        self.was_snapshot = False
         self._time_s = self._offset_s = 0.0
 
     def __iter__(self) -> Iterator[Picture | None]:
+        with self._explaining(), self._open() as container:
+            if (stream := container.streams.best("video")) is None or stream.codec_context is None:
+                raise BadMediaError("has no video that can be decoded")
+            assert isinstance(stream, av.VideoStream)
+            check_size(stream.codec_context.width, stream.codec_context.height)
+            yield from self._pictures(container, stream)
+            if not self._live:
+                self._check_whole(container, stream)
+            of_images = container.format.name.endswith(("_pipe", "image2", "mjpeg"))
+            self.was_snapshot = self._opening.uri.startswith("http") and of_images and self._packets == 1
+
+    def fetch(self) -> bytes:
+        """The URL's bytes as they are, with the same login and trust as a stream."""
+        data = bytearray()
+        with self._explaining(), self._open("data", raw_packet_size=str(2**18)) as container:
+            for packet in container.demux():
+                data += bytes(packet)
+                if len(data) > _MOST_SNAPSHOT_BYTES:
+                    raise BadMediaError(f"its snapshot is over the limit of {_MOST_SNAPSHOT_BYTES // 10**6} MB")
+        return bytes(data)
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with self._open() as container:
-                if (stream := container.streams.best("video")) is None or stream.codec_context is None:
-                    raise BadMediaError("has no video that can be decoded")
-                assert isinstance(stream, av.VideoStream)
-                check_size(stream.codec_context.width, stream.codec_context.height)
-                yield from self._pictures(container, stream)
-                if not self._live:
-                    self._check_whole(container, stream)
+            yield
         except (av.HTTPUnauthorizedError, av.HTTPForbiddenError):
             raise BadMediaError(
                 "the login is refused. If it is right, set the camera's digest to MD5: FFmpeg may lack its SHA-256"
@@ -58,7 +76,7 @@ class Decoder:
             return "it fell silent"
         return "the connection broke" if error.errno == errno.EIO else str(error.strerror)
 
-    def _open(self) -> InputContainer:
+    def _open(self, kind: str | None = None, **more: str) -> InputContainer:
         """Only silence counts against `timeout_s`, so a stream may take its time to reach a keyframe."""
         uri, timeout_s = self._opening.uri, self._opening.timeout_s
         if not self._live:  # by its descriptor, since FFmpeg reads patterns and protocols into a name
@@ -69,7 +87,8 @@ class Decoder:
         silence = str(int(timeout_s * 1e6))
         options = {"rtsp_transport": "tcp", "timeout": silence, "rw_timeout": silence, "analyzeduration": "500000"}
         timeouts = timeout_s + SLOW_START_S, timeout_s
-        return av.open(uri, "r", container_options=options | tls_options(self._opening), timeout=timeouts)
+        options |= more | tls_options(self._opening)
+        return av.open(uri, "r", kind, container_options=options, timeout=timeouts)
 
     def _pictures(self, container: InputContainer, stream: av.VideoStream) -> Iterator[Picture | None]:
         codec = stream.codec_context
@@ -80,6 +99,7 @@ class Decoder:
         stated, first = stream.sample_aspect_ratio, codec.sample_aspect_ratio
         aspects: dict[tuple[int, int], float] = {}  # by size, since frames leave the decoder late
         for packet in container.demux(stream):
+            self._packets += packet.size > 0
             if as_files:
                 yield Picture(0.0, partial(_jpeg, bytes(packet))) if packet.size else None
                 continue

@@ -49,7 +49,7 @@ class Cutter:
         """Only what the crop keeps is resized. Whole factors go through OpenCV, which is far faster at them."""
         spec, sides = self.spec, np.array(pixels.shape[:2])
         size = np.array([spec.height, spec.width])
-        scaled = np.floor(size / min(spec.crop_pct, 1))
+        scaled = np.floor(size / min(spec.crop_pct, 1) + 1e-9)
         if spec.crop_mode == "border":
             padded = np.ceil(scaled * (sides / scaled).max()).astype(int)
             margin = (np.maximum(padded, sides) - sides + 1) // 2

@@ -33,9 +33,14 @@ class BadMediaError(Exception):
     """An image or video that can't be read. The message is the cause, without the file's name."""
 
 
+def is_hidden(name: str) -> bool:
+    """As macOS's `._*` are, and a NAS's thumbnails."""
+    return name.startswith((".", "__MACOSX", "@eaDir"))
+
+
 def visible(folder: Path) -> list[Path]:
-    """A folder's entries, `frame2` before `frame10`, less hidden ones such as macOS's `._*`."""
-    entries = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+    """A folder's entries, `frame2` before `frame10`, less hidden ones."""
+    entries = (path for path in folder.iterdir() if not is_hidden(path.name))
     return natsorted(entries, key=lambda path: path.name, alg=ns.IGNORECASE)
 
 
@@ -70,7 +75,7 @@ class Album:
         return partial(self.read, file)
 
     def read(self, file: Path) -> Pixels:
-        pixels = _decode(_contents(file))
+        pixels = _decode(contents(file))
         return pixels if pixels.dtype == np.uint8 else _eight_bit(pixels, max(self._bits, _bits(pixels)))
 
     @cached_property
@@ -79,7 +84,7 @@ class Album:
         for file in self._files:
             with suppress(BadMediaError):
                 if bits < 16 and file.suffix.lower() not in (".jpg", ".jpeg"):
-                    bits = max(bits, _bits(_decode(_contents(file))))
+                    bits = max(bits, _bits(_decode(contents(file))))
         return bits
 
 
@@ -89,7 +94,7 @@ def decode(data: bytes) -> Pixels:
     return pixels if pixels.dtype == np.uint8 else _eight_bit(pixels, _bits(pixels))
 
 
-def _contents(file: Path) -> bytes:
+def contents(file: Path) -> bytes:
     """Read here, not by OpenCV, which crashes on some names and passes cut JPEGs."""
     if file.suffix.lower() in _UNREADABLE:
         raise BadMediaError(f"{file.suffix[1:].upper()} images aren't read; convert it to JPEG or PNG")

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ottad.types import Pixels
 
+_HALVES_UP = 1e-4
 _BAND = 8  # output rows in one product, so that it reads few input rows and stays on one thread
 
 
@@ -35,7 +36,7 @@ def _resample_rows(pixels: Any, axis: Axis, interpolation: str) -> Any:
     made = np.empty((axis.size, rows.shape[1]), np.float32)
     for band, read, weights in _bands(len(rows), axis, interpolation):
         np.matmul(weights, rows[read].astype(np.float32), out=made[band])
-    return cv2.addWeighted(made, 1, made, 0, 0, dtype=cv2.CV_8U).reshape(axis.size, -1, 3)  # rounds and clips
+    return cv2.addWeighted(made, 1, made, 0, _HALVES_UP, dtype=cv2.CV_8U).reshape(axis.size, -1, 3)  # rounds, clips
 
 
 @lru_cache(512)

@@ -76,7 +76,7 @@ class Splitter:
     """
 
     def __init__(self, cutters: Mapping[str, Cutter], *, overview: bool = False, lazy: bool = False) -> None:
-        self.cutters = cutters
+        self.cutters, self.hung_s = cutters, _HUNG_S
         self._views = [_View(region, cut, lazy=lazy) for region, cut in cutters.items()]
         self._overview_due = -math.inf if overview else math.inf
         self._time_s = 0.0
@@ -97,7 +97,7 @@ class Splitter:
         checksum = zlib.crc32(np.ascontiguousarray(picture[::4]).data)
         if self._repeated is None or self._repeated[0] != checksum:
             self._repeated = checksum, self._time_s
-        return self._time_s - self._repeated[1] >= _HUNG_S
+        return self._time_s - self._repeated[1] >= self.hung_s
 
     def _overview(self, picture: Pixels) -> Pixels | None:
         if time.monotonic() < self._overview_due:

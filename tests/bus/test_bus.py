@@ -53,6 +53,18 @@ def test_a_slow_subscriber_is_told_exactly_what_it_lost(stack, short_path):
     assert missed and len(heard) - len(missed) + sum(missed) == 30_001
 
 
+def test_a_slow_subscriber_can_have_only_the_newest_of_each_view_and_every_event(stack, short_path):
+    publisher = Publisher(PublishConfig(endpoint=(endpoint := f"ipc://{short_path}/out")), stack)
+    subscriber = stack.enter_context(Subscriber(endpoint, timeout_s=0.5, newest=True))
+    until(publisher.has_been_heard)
+    for frame in range(3000):
+        publisher.send(prediction(source="rare" if frame == 5 else "busy", frame=frame))
+    for reason in "ab":
+        publisher.send(Event(at=0, kind="rollback", reason=reason))
+    until(lambda: len(subscriber._newest._waiting) == 4)
+    assert [getattr(each, "frame", None) or each.reason for each in subscriber] == [2999, 5, "a", "b"]
+
+
 def test_only_a_listed_key_hears_anything(stack, tmp_path):
     for name, folder in [("server", ""), ("friend", "clients"), ("stranger", "")]:
         cli("keys", name, "--dir", tmp_path / folder)

@@ -110,9 +110,10 @@ def test_several_models_are_each_loaded_once_and_keep_their_own_states(daemon, t
         assert {top.label for each in of_view(run.predictions(), view) for top in each.top} == set(labels)
     assert run.log.count(" runs on ") == 2
 
-    run.write(run.config | {"sources": [sources[1] | {"model": {"name": toy}}]})
+    run.write(run.config | {"sources": [sources[0], sources[1] | {"model": {"name": toy}}, sources[2]]})
     run.process.send_signal(signal.SIGHUP)
-    assert "needs a restart" in run.until(lambda: run.events("reload_rejected"))[0].reason
+    run.until(lambda: len(run.predictions()) == 800)
+    assert run.predictions()[-1].top[0].label in LABELS and run.log.count(" runs on ") == 2
     assert run.stop() == 0 and len(list((run.folder / "state").glob("*.safetensors"))) == 3
 
     run.write(run.config | {"sources": sources})

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from ottad.backends.backbone import Backbone
+from ottad.config.loader import load_config
 from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
 from ottad.model.loading import load_network
@@ -77,7 +78,10 @@ def test_a_folder_whose_config_disagrees_with_its_weights(tmp_path, change, said
     [
         ("resnet81", "did you mean `resnet18"),
         ("resnet18.a1_in2k", "resnet18.a1_in1k"),
-        ("local-dir:/none", "config.json"),
+        ("local-dir:/none", "/none doesn't exist"),
+        ("timm/resnet18", "hf-hub:OWNER/NAME"),
+        ("torchvision:resnet81", "did you mean `resnet18"),
+        ("torchvision:resnet18", "model.checkpoint"),
     ],
 )
 def test_an_unknown_model(name, said):
@@ -89,8 +93,9 @@ def test_a_model_from_the_hub_has_imagenets_labels():
     assert Backbone.load(ModelConfig(name="hf-hub:timm/resnet18.a1_in1k")).aliases[0][0] == "tench"
 
 
-def test_a_folder_from_another_library_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"architectures": ["ViTForImageClassification"], "model_type": "vit"}')
-    save_file({"classifier.weight": torch.zeros(2, 4)}, tmp_path / "model.safetensors")
-    with pytest.raises(UsageError, match="not a timm model"):
-        load_network(ModelConfig(name=f"local-dir:{tmp_path}"))
+def test_a_folder_is_found_beside_the_config_and_a_timm_name_is_not_taken_for_one(tmp_path):
+    save_toy(tmp_path / "gate-model")
+    (tmp_path / "resnet18").mkdir()
+    for name, meant in [("gate-model", f"local-dir:{tmp_path}/gate-model"), ("resnet18", "resnet18")]:
+        (tmp_path / "a.yaml").write_text(f"model: {{name: {name}}}")
+        assert load_config(tmp_path / "a.yaml").model.name == meant

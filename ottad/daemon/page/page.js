@@ -142,6 +142,7 @@ function show({ status, pictures, frames, overviews, history, events }) {
 
 async function poll() {
   if (!document.hidden) {
+    const askedAt = performance.now();
     const live = await fetch(`live.json?token=${encodeURIComponent(TOKEN)}`, { signal: AbortSignal.timeout(5000) })
       .then((reply) => reply.json())
       .catch(() => null);
@@ -150,7 +151,8 @@ async function poll() {
     write(byId("health"), live?.status.health ?? "no connection");
     byId("health").classList.toggle("good", live?.status.health === "ok");
     if (latest) show(latest);
+    if (connected) dispatchEvent(new CustomEvent("review", { detail: { review: live.review, askedAt } }));
   }
   setTimeout(poll, 500);
 }
-poll();
+addEventListener("DOMContentLoaded", poll);

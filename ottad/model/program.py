@@ -1,5 +1,6 @@
 """An OpenVINO graph, compiled for the CPU. It takes one frame at a time, which keeps its activations in the cache."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,35 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ottad.backends.conversion import import_openvino
-
 Floats = NDArray[np.float32]
+
+
+def import_openvino() -> Any:
+    """Importing it sends a report to its makers, unless its telemetry package seems to be missing."""
+    hidden = "openvino_telemetry" not in sys.modules
+    if hidden:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        if hidden:
+            sys.modules.pop("openvino_telemetry", None)
+    return openvino
+
+
+def read_graph(file: Path) -> Any:
+    return import_openvino().Core().read_model(file)
 
 
 class Program:
     """With `side_by_side`, each thread takes a frame of its own. Otherwise they share each frame."""
 
     def __init__(
-        self, file: Path, built_in: Sequence[Floats], precision: str, threads: int, *, side_by_side: bool
+        self, graph: Any, built_in: Sequence[Floats], precision: str, threads: int, *, side_by_side: bool
     ) -> None:
         """Weights that are `built_in` stop being inputs, so that BatchNorm can be folded away."""
         openvino = import_openvino()
         self._tensor, core = openvino.Tensor, openvino.Core()
-        graph = core.read_model(file)
         for parameter, value in zip(graph.get_parameters()[1:], built_in, strict=False):
             parameter.output(0).replace(openvino.opset13.constant(value).output(0))
             graph.remove_parameter(parameter)
@@ -31,7 +46,7 @@ class Program:
         compiled = core.compile_model(graph, "CPU", settings)
         self._requests = [compiled.create_infer_request() for _ in range(2 * streams if side_by_side else 1)]
         self._inputs = [request.get_input_tensor(0).data for request in self._requests]
-        self._outputs = [request.get_output_tensor(0).data for request in self._requests]
+        self._outputs = [request.get_output_tensor(0).data[0] for request in self._requests]
         self._bound: Any = None
 
     def bind(self, name: bytes, weights: Callable[[], Sequence[Floats]]) -> None:

@@ -1,0 +1,1 @@
+"""From class folders to a model that is ready to serve."""
