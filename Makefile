@@ -22,7 +22,7 @@ gpu:
 floors:
 	$(PYTHON) -m venv $(VENV)-floors
 	$(VENV)-floors/bin/pip install --quiet uv
-	$(VENV)-floors/bin/uv pip compile --quiet --resolution lowest-direct --extra demo --extra mqtt --extra dask \
+	$(VENV)-floors/bin/uv pip compile --quiet --resolution lowest-direct --extra mqtt --extra dask \
 		--extra transformers pyproject.toml --output-file $(VENV)-floors/floors.txt
 	PIP_CONSTRAINT=$(VENV)-floors/floors.txt $(MAKE) test VENV=$(VENV)-floors
 
@@ -36,7 +36,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[demo]"
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 # imagecorruptions goes in without its dependencies, one of which is a second OpenCV.

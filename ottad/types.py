@@ -14,6 +14,9 @@ Pixels = NDArray[np.uint8]
 FEW_CLASSES = 32
 """A model with no more is taken to be fitted to its site."""
 
+UNSMOOTHED = "unsmoothed"
+"""An interpolation: bilinear with no antialiasing, as Keras resizes its training images."""
+
 FrameHealth = Literal["ok", "black", "frozen", "hung", "noise", "invalid"]
 """`hung` is `frozen` for too long to be a still scene. Messages call both `frozen`."""
 BLIND = {
@@ -48,7 +51,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class InputSpec:
-    """How a model wants its images cut, as its timm config says."""
+    """How a model wants its images cut, as its config says."""
 
     height: int
     width: int

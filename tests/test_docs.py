@@ -119,8 +119,8 @@ def test_the_third_party_method_installs_and_learns(toy, tmp_path):
     assert json.loads((tmp_path / "a.json").read_text())["updates"] == 2
 
 
-def test_the_demo_gains_in_fog_and_recovers_from_its_collapse():
+def test_in_the_demo_the_frozen_model_fails_at_night_and_auto_holds():
     result = command("demo")
     assert result.returncode == 0, result.stderr
-    ours, frozen = re.search(r"Right in fog: (\d+)%, against the frozen model's (\d+)%", result.stdout).groups()
-    assert int(ours) > int(frozen) + 10 and "rollback: " in result.stdout.partition("provoked")[2]
+    ours, frozen = re.search(r"Right at night: (\d+)%, against the frozen model's (\d+)%", result.stdout).groups()
+    assert int(ours) >= 90 and int(frozen) <= 70

@@ -19,7 +19,7 @@ from ottad.demo import footage
 from tools.common import FILE, running
 from tools.rig.camera import MjpegCamera
 from tools.rig.daemon import OTTAD, Daemon
-from tools.rig.pictures import pictures
+from tools.rig.pictures import pictures, sample_photos
 from tools.rig.playing import VIT
 
 
@@ -45,7 +45,7 @@ def accounted_for(run: Daemon) -> str:
 @click.option("--calibration", help="So that `auto` also learns.")
 def soak(minutes: float, fps: float, calibration: str | None) -> None:
     """Four cameras under `auto`, with a random fault about every 20 s."""
-    dice, clear = random.Random(0), list(footage.shots(footage.sample_photos(), 12))
+    dice, clear = random.Random(0), list(footage.shots(sample_photos(), 12))
     scenes = [clear, list(footage.foggy(clear)), [clear[0]], [clear[0] * 0], pictures(40, size=(320, 180))]
     with ExitStack() as stack:
         cameras = [stack.enter_context(MjpegCamera(fps, frames=scenes[number % 2])) for number in range(4)]
@@ -127,7 +127,7 @@ def memory(video: Path) -> None:
 def flops(video: Path, gflops: float) -> None:
     """Counted GFLOPs a second over 10 s windows, from a file and from a camera."""
     rows = []
-    with MjpegCamera(60, frames=list(footage.foggy(footage.shots(footage.sample_photos(), 12)))) as camera:
+    with MjpegCamera(60, frames=list(footage.foggy(footage.shots(sample_photos(), 12)))) as camera:
         for method in ("auto", "cotta"):
             for kind, source in {"file": video, "camera": camera.url}.items():
                 config = {"sources": [source], "adapt": {"method": method}, "budget": {"gflops_per_s": gflops}}

@@ -6,7 +6,7 @@ import signal
 
 import click
 
-from ottad.cli.options import SMALL_MODEL, Settings, printable, with_settings, with_sources
+from ottad.cli.options import BASE_MODEL, Settings, printable, with_settings, with_sources
 
 
 @click.command()
@@ -52,9 +52,9 @@ def check(settings: Settings) -> None:
 
 
 @click.command()
-@click.option("--model", default=SMALL_MODEL, show_default=True)
+@click.option("--model", default=BASE_MODEL, show_default=True, help="The timm model that the demo's is tuned from.")
 def demo(model: str) -> None:
-    """Watch ottad adapt to fog, then recover from a provoked collapse."""
+    """Watch ottad hold at night, where the frozen model fails."""
     from ottad.demo.show import demo
 
     demo(model)

@@ -7,21 +7,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ottad.errors import UsageError
 from ottad.types import Pixels
 
 SIDE = 256
 SHOT_FRAMES = 8
-
-
-def sample_photos() -> list[Pixels]:
-    try:
-        from skimage import data
-    except ImportError:
-        raise UsageError(
-            "the demo's photos come with scikit-image. In ottad's folder, run: pip install \".[demo]\""
-        ) from None
-    return [data.chelsea(), data.coffee(), data.stereo_motorcycle()[0], data.rocket()]
 
 
 def patterns(count: int, seed: int = 0) -> list[Pixels]:

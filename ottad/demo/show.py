@@ -1,21 +1,23 @@
-"""Runs the real daemon three times on made footage, and narrates what a real subscriber hears."""
+"""Runs the real daemon twice on drawn footage, and narrates what a real subscriber hears."""
 
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
+import numpy as np
 
-from ottad.bus.messages import Class, Event, Message, Prediction
+from ottad.bus.messages import Message, Prediction
 from ottad.bus.subscriber import Gap, Subscriber
-from ottad.demo import footage
+from ottad.demo import footage, gate
 from ottad.errors import OttadError
 
-_SHOTS = 12
-_FRAMES = _SHOTS * footage.SHOT_FRAMES
-_RECKLESS_LR = 0.5
+_OTTAD = [sys.executable, "-m", "ottad"]
+_ROUND = gate.SPELL_FRAMES * len(gate.CLASSES)
+_DARKNESS = np.interp(range(4 * _ROUND), [_ROUND, 2 * _ROUND], [0, 1]).tolist()  # day, dusk, and a long night
+_CALIBRATION_FRAMES = 4 * _ROUND
 
 
 def listen_to_daemon(folder: Path, source: Path, *flags: str) -> Iterator[Message | Gap]:
@@ -23,7 +25,7 @@ def listen_to_daemon(folder: Path, source: Path, *flags: str) -> Iterator[Messag
     endpoint = f"ipc://{folder}/out"
     settings = {"publish.endpoint": endpoint, "control.endpoint": f"ipc://{folder}/control", "http.listen": "off"}
     settings |= {"state.dir": tempfile.mkdtemp(dir=folder), "publish.wait_for_subscriber": "true"}
-    command = [sys.executable, "-m", "ottad", "run", "--source", str(source), *flags]
+    command = [*_OTTAD, "run", "--source", str(source), *flags]
     command += [f"--set={key}={value}" for key, value in settings.items()]
     with Subscriber(endpoint, timeout_s=0.3) as subscriber, subprocess.Popen(command) as daemon:
         try:
@@ -36,56 +38,49 @@ def listen_to_daemon(folder: Path, source: Path, *flags: str) -> Iterator[Messag
         raise OttadError(f"the daemon ended with status {daemon.returncode}")
 
 
-def demo(model: str) -> None:
+def demo(base: str) -> None:
+    from ottad.demo.daytime import save_daytime_model
+
     with tempfile.TemporaryDirectory(prefix="ottad-") as name:
-        folder, clear = Path(name), list(footage.shots(footage.sample_photos(), _SHOTS))
-        footage.write_video(weather := folder / "weather.avi", [*clear, *footage.foggy(clear)])
-        footage.write_video(sunny := folder / "sunny.avi", clear)
-
-        _heading("1. The frozen model watches a clip twice: in clear weather, then in fog.")
-        heard = listen_to_daemon(folder, weather, "--model", model, "--method", "source")
-        frozen = [message.top[0] for message in heard if isinstance(message, Prediction)]
-        right = [top.index for top in frozen[:_FRAMES]]
-        kept = sum(top.index == index for top, index in zip(frozen[_FRAMES:], right, strict=True))
-        click.echo(
-            f"In fog it keeps {kept / _FRAMES:.0%} of its own clear-weather answers. Those count as right below."
+        folder = Path(name)
+        model, video, days, calibration = (folder / each for each in ("gate-model", "gate.avi", "days", "site"))
+        _heading(
+            f"1. A fixed camera watches a drawn gate. A model learns {', '.join(gate.CLASSES)} from daytime frames."
         )
+        save_daytime_model(base, model)
+        frames, truth = zip(*gate.film(len(_DARKNESS), _DARKNESS), strict=True)
+        footage.write_video(video, frames)
 
-        _heading("2. The same clip with `auto`, the default. It is told nothing about the fog.")
-        hits = _narrate(listen_to_daemon(folder, weather, "--model", model), frozen)
-        click.echo(
-            f"Right in fog: {sum(hits[_FRAMES:]) / _FRAMES:.0%}, against the frozen model's {kept / _FRAMES:.0%}."
-        )
+        _heading("2. Night falls on the frozen model.")
+        frozen = _narrate(listen_to_daemon(folder, video, "--model", str(model), "--method", "source"), truth)
 
-        _heading(f"3. A collapse, provoked on purpose: `tent` at a reckless learning rate of {_RECKLESS_LR}.")
-        reckless = (
-            "--method",
-            "tent",
-            f"--set=adapt.lr={_RECKLESS_LR}",
-            "--batch-size=8",
-            "--set=watchdog.probe_every=4",
-        )
-        hits = _narrate(listen_to_daemon(folder, sunny, "--model", model, *reckless), frozen)
-        click.echo(f"With the watchdog on, {sum(hits) / _FRAMES:.0%} of the published answers were right.")
+        _heading("3. `ottad calibrate` rehearses daytime frames, with no labels. Then night falls on `auto`.")
+        gate.write_class_folders(days, _CALIBRATION_FRAMES)
+        if subprocess.run(
+            [*_OTTAD, "calibrate", days, "--model", model, "--out", calibration], stdout=subprocess.DEVNULL, check=False
+        ).returncode:
+            raise OttadError("`ottad calibrate` failed")
+        heard = listen_to_daemon(folder, video, "--model", str(model), f"--set=adapt.calibration={calibration}")
+        ours = _narrate(heard, truth)
+        _heading(f"Right at night: {ours:.0%}, against the frozen model's {frozen:.0%}.")
+        click.echo("For your own site, put pictures in a folder for each class, and run `ottad train`.")
 
 
 def _heading(text: str) -> None:
     click.secho(f"\n{text}", bold=True)
 
 
-def _narrate(heard: Iterator[Message | Gap], frozen: list[Class]) -> list[bool]:
-    hits = []
+def _narrate(heard: Iterator[Message | Gap], truth: Sequence[str]) -> float:
+    """The share of the night's frames that were answered rightly."""
+    at_night = []
     for message in heard:
-        if isinstance(message, Event):
-            click.secho(f"  {message.kind}: {message.reason}", fg="yellow")
         if not isinstance(message, Prediction):
             continue
         top, frame = message.top[0], message.frame
-        hits.append(top.index == frozen[frame % _FRAMES].index)
-        if frame % footage.SHOT_FRAMES == footage.SHOT_FRAMES // 2:
-            doing = message.correction or (f"weights v{message.model_version}" if message.model_version else "")
-            answer = click.style(f"{top.label[:18]:18} {top.score:4.0%}", fg="green" if hits[-1] else "red")
-            weather = "fog" if frame >= _FRAMES else "clear"
-            before = f"  {frame:3} {weather:5}  frozen: {frozen[frame].label[:18]:18}"
-            click.echo(f"{before}  ottad: {answer}  {message.health:10} {doing}")
-    return hits
+        right, time = top.label == truth[frame], {0.0: "day", 1.0: "night"}.get(_DARKNESS[frame], "dusk")
+        at_night += [right] if time == "night" else []
+        if frame % gate.SPELL_FRAMES == gate.SPELL_FRAMES // 2:
+            answer = click.style(f"{top.label:6} {top.score:4.0%}", fg="green" if right else "red")
+            notes = ", ".join(filter(None, [message.correction, None if message.reliable else "unreliable"]))
+            click.echo(f"  {frame:3} {time:5}  it is: {truth[frame]:6}  it says: {answer}  {notes}")
+    return sum(at_night) / len(at_night)

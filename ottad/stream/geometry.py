@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from ottad.stream.resampling import Axis, resample
-from ottad.types import InputSpec, Pixels
+from ottad.types import UNSMOOTHED, InputSpec, Pixels
 from ottad.views import ALL_OF_IT, Box
 
 _LONGEST_STEP = 4  # along the long side of a strip, beyond which it too is shrunk first
@@ -26,6 +26,8 @@ class Cutter:
     def fit(self, pixels: Pixels) -> Pixels:
         if pixels.shape[:2] == (self.spec.height, self.spec.width):
             return np.ascontiguousarray(pixels)
+        if (self.spec.interpolation, self.spec.crop_mode) == (UNSMOOTHED, "squash"):
+            return np.asarray(cv2.resize(pixels, (self.spec.width, self.spec.height)))
         return self._resize(pixels)
 
     def view_of(self, pixels: Pixels) -> Pixels:

@@ -45,7 +45,7 @@ def train(parents: Sequence[Path], out: Path, feed: Feed, base: str) -> Report:
         raise UsageError(f"which region are the folders' classes for? Give one, as in {which}, or --precut for crops")
     classes, examples = list_examples([*dict.fromkeys(parents)])
     files, (labels, origins) = [each.file for each in examples], np.array([each[1:] for each in examples]).T
-    model = _starting_point(base, classes, feed.config.model)
+    model = starting_point(base, classes, feed.config.model)
     (cut,) = cutters_of(feed, model.input).values()
     pictures = read_pictures(files, cut)
     usual = _usual_frames(model, pictures, labels, np.array([*map(taught.is_taught, files)]))
@@ -73,7 +73,7 @@ def train(parents: Sequence[Path], out: Path, feed: Feed, base: str) -> Report:
     return Report(classes, files, labels, held, scores, suspects, notes)
 
 
-def _starting_point(base: str, classes: list[str], wanted: ModelConfig) -> Network:
+def starting_point(base: str, classes: list[str], wanted: ModelConfig) -> Network:
     """Of the user's own settings it takes how frames are read, so that they still suit the new model."""
     reading = wanted.model_dump(include={"device", "mean", "std", "resize", "input_size"}, exclude_none=True)
     config = ModelConfig.model_validate({"name": base, "input_size": SIDE, "resize": "squash"} | reading)

@@ -21,6 +21,7 @@ from ottad.backends.eager import Pass
 from ottad.demo import footage
 from ottad.engine import Engine
 from tests import yard
+from tools.rig.pictures import sample_photos
 from tools.rig.playing import configured, play, tops
 
 CLASSES = 200
@@ -36,7 +37,7 @@ def random(*shape, seed=0):
 
 @pytest.fixture(scope="module")
 def clear():
-    return list(footage.shots(footage.sample_photos(), 16))[::4]
+    return list(footage.shots(sample_photos(), 16))[::4]
 
 
 def test_a_scene_counts_once_and_then_a_little_now_and_then(clear):

@@ -145,7 +145,7 @@ def test_onnx_as_ultralytics_exports_it(tmp_path):
 def test_onnx_as_keras_exports_it(tmp_path):
     (tmp_path / "labels.txt").write_text("a\nb\nc\n")
     model = loaded(save_onnx(tmp_path / "a.onnx", ["n", 32, 32, 3], before=["Mul", "Transpose"]))
-    theirs = convolved(prepared(transforms.Resize((32, 32)), transforms.ToTensor()))
+    theirs = convolved(prepared(transforms.ToTensor(), transforms.Resize((32, 32), antialias=False)))
     assert agrees(model, theirs) and model.aliases == [["a"], ["b"], ["c"]]
     unscaled = save_onnx(tmp_path / "b.onnx", [2, 32, 32, 3], before=["Transpose"])
     assert agrees(loaded(unscaled, mean=0, std=1), theirs)

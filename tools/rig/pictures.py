@@ -13,6 +13,12 @@ def pictures(count, seed=0, size=(SIDE, SIDE)):
     return [cv2.resize(field.astype(np.uint8), size, interpolation=cv2.INTER_CUBIC) for field in fields]
 
 
+def sample_photos():
+    from skimage import data
+
+    return [data.chelsea(), data.coffee(), data.stereo_motorcycle()[0], data.rocket()]
+
+
 class Photos:
     """Labelled 224-pixel photos from a folder of ImageNet class folders."""
 

@@ -17,6 +17,7 @@ from ottad.errors import UsageError
 from ottad.model.foreign import Foreign
 from ottad.model.formats import descriptions
 from ottad.model.program import Program, read_graph
+from ottad.types import UNSMOOTHED
 
 _ULTRALYTICS = {"mean": [0], "std": [1], "crop_mode": "center"}
 _BYTES, _FRACTIONS = {"mean": [0], "std": [1 / 255]}, {"mean": [0], "std": [1]}
@@ -53,7 +54,7 @@ def load(file: Path, config: ModelConfig) -> Foreign:
             raise UsageError(f"{file} doesn't classify: its task is `{stated['task']}`")
         about = descriptions.beside(file) | (_ULTRALYTICS if "task" in stated else {})
         channels_last = _fix_input(graph, file, about, config)
-        about = _scaling(graph) | about
+        about = _scaling(graph) | ({"interpolation": UNSMOOTHED} if channels_last else {}) | about
         _stop_at_logits(graph, file, config)
         runner = _Runner(graph, channels_last=channels_last)
         if "names" in stated:
