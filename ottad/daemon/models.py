@@ -25,13 +25,12 @@ def load(config: Config, before: Loaded | None = None) -> Loaded:
     feeds = {feed.setup: feed.config for feed in feeds_of(config)}
     stamps: dict[str, dict[Path, str]] = {}
     for setup, each in feeds.items():
-        files = [*model_files(each.model), *filter(None, [setup.calibration])]
-        stamps.setdefault(setup.model, {}).update({file: stamp([file]) for file in files})
+        read = [*model_files(each.model), *filter(None, [setup.calibration])]
+        stamps.setdefault(setup.model, {}).update({file: stamp([file]) for file in read})
     models = {}
-    for key in stamps.keys() & before.models if before else ():
-        assert before
-        if all(before.stamps[key].get(file, now) == now for file, now in stamps[key].items()):
-            models[key], stamps[key] = before.models[key], {**before.stamps[key], **stamps[key]}
+    for key, files in stamps.items():
+        if before and key in before.models and all(before.stamps[key].get(f, now) == now for f, now in files.items()):
+            models[key] = before.models[key]
     if before and len(models) == len(stamps) and feeds.keys() <= before.planner.needs.keys():
         return before
     for setup, each in feeds.items():

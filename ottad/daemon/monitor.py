@@ -96,7 +96,7 @@ class Monitor(threading.Thread):
             sources=sources,
             rates={
                 "frames_per_s": round(sum(source.frames_per_s for source in sources.values()), 2),
-                "updates_per_s": round((sum(engine.updates for engine in engines) - updates) / seconds, 2),
+                "updates_per_s": round(max(sum(engine.updates for engine in engines) - updates, 0) / seconds, 2),
             },
             drops=sum((Counter(source.drops) for source in sources.values()), Counter()),
             budget={name: _use(name, *use, lent=lent) for name, use in uses.items()},

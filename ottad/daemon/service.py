@@ -109,8 +109,9 @@ class Service:
                     raise OttadError("it has no `sources`")
                 loaded = models.load(config, self._loaded)
                 fit, readers = loaded.planner.fit(config), self._new_readers(config, loaded)
-            except (OttadError, OSError) as error:
-                self.outputs.event("reload_rejected", f"the old config stays: {error}")
+            except Exception as error:  # no new model is worth the one that is serving
+                cause = error if isinstance(error, OttadError | OSError) else repr(error)[:300]
+                self.outputs.event("reload_rejected", f"the old config stays: {cause}")
                 return
             new = [model.name for model in loaded.models.values() if model not in self.models.values()]
             self._loaded, self._room = loaded, Room(loaded.planner, fit, self._replanned)

@@ -53,13 +53,14 @@ class Views:
         notes, logits = answers.notes, answers.logits.numpy()
         unproved = [row for row, note in enumerate(notes) if note.proved is None and not note.reused]
         lights = dict(zip(unproved, self._lights(images, unproved), strict=True)) if unproved else {}
-        judged = [not note.reused or note.health == "hung" for note in notes]
-        tops, scores = self._model.verdicts(answers.logits) if any(judged) else ([], [])
+        tops, scores = ([], []) if all(note.reused for note in notes) else self._model.verdicts(answers.logits)
         for row, (name, note) in enumerate(zip(names, notes, strict=True)):
-            reliability = self._reliability[name]
-            if judged[row]:
-                reliability.doubt(Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved))
-            notes[row] = note._replace(doubt=reliability.last_doubt)
+            if note.reused:
+                doubt = self._reliability[name].doubt_again(note.health)
+            else:
+                evidence = Evidence(note.health, tops[row], scores[row], lights.get(row, "good"), note.proved)
+                doubt = self._reliability[name].doubt(evidence)
+            notes[row] = note._replace(doubt=doubt)
             self._last[name] = logits[row], notes[row]
 
     def _lights(self, images: Images, rows: list[int]) -> list[Light]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError
 
 from ottad.config.model import GRAPH_SUFFIXES, ModelConfig
 from ottad.errors import OttadError, UsageError
@@ -24,6 +25,8 @@ def load_network(config: ModelConfig) -> Any:
         return _from_file(place, config)
     try:
         return (transformers_models if _is_transformers(config) else timm_models).load(config)
+    except HFValidationError:
+        raise UsageError("`model.name`: a model on the hub is written hf-hub:OWNER/NAME") from None
     except OSError as error:
         if place:
             raise UsageError(f"can't read {place}: {str(error).splitlines()[0]}") from None

@@ -33,7 +33,7 @@ from ottad.train.report import Report
 from ottad.types import Pixels
 
 SIDE = 128
-_LEAST_STEPS, _USUAL_STEPS, _STEPS_PER_PICTURE, _PICTURES_PER_STEP = 40, 300, 1.5, 10
+_LEAST_STEPS, _USUAL_STEPS, _STEPS_PER_PICTURE, _PICTURES_PER_STEP = 40, 340, 1.5, 10
 _LAST_SHARE, _LAST_PACE = 0.3, 0.5  # of the steps, which take in the held-back pictures too
 _SUSPECT_SCORE = 0.6
 

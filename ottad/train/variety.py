@@ -12,8 +12,9 @@ from torch.nn import functional
 from ottad.auto import look, restyle
 
 _RESTYLED, _LEVELLED = 0.6, 0.75
-_CLOSER, _HIDDEN = 0.5, 0.25
+_CLOSER, _HIDDEN = 0.5, 0.35
 _MOST_ZOOM = 0.5  # as a logarithm
+_CLEAR = -0.2  # of a random field: what is over this may be hidden
 _DARKER = 0.7  # a logarithm too
 
 
@@ -40,7 +41,7 @@ def _from_elsewhere(frame: Tensor, others: Tensor, random: Generator) -> Tensor:
     if random.uniform() < _CLOSER:
         frame = _part(frame, np.exp(-random.uniform(0, _MOST_ZOOM) + random.uniform(-0.1, 0.1, 2)), random)
     if random.uniform() < _HIDDEN:
-        cover = (restyle.field(frame, random, 4) - random.uniform(0.3, 1)).mul_(6).clamp_(0, 1)
+        cover = (restyle.field(frame, random, 4) - random.uniform(_CLEAR, 1)).mul_(6).clamp_(0, 1)
         frame = frame.lerp(_part(others[None, random.integers(len(others))], (0.25, 0.25), random), cover)
     return frame
 

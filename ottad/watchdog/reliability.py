@@ -32,11 +32,15 @@ class Reliability:
         self._seen_when_poor: Counter[int] = Counter()
         self._good_run = 0
         self._poor_run = _LASTING  # a start in fog is not taken for normal
-        self.last_doubt: str | None = None
+        self._last: Evidence | None = None
 
     def doubt(self, evidence: Evidence) -> str | None:
-        self.last_doubt = BLIND.get(evidence.health) or self._doubt_picture(evidence)
-        return self.last_doubt
+        self._last = evidence
+        return BLIND.get(evidence.health) or self._doubt_picture(evidence)
+
+    def doubt_again(self, health: str) -> str | None:
+        """A reused answer counts like a computed one, or the window would hold only frames in which things move."""
+        return self.doubt(self._last._replace(health=health)) if self._last else None
 
     def _doubt_picture(self, evidence: Evidence) -> str | None:
         sure = self._sure(evidence.score)

@@ -116,3 +116,11 @@ def test_a_calibrated_daemon_reports_each_visit_at_night(daemon, yard_name, cali
     settings = {"sources": [str(folder)], "adapt": {"calibration": calibrated()[0]}}
     run = daemon({"model": {"name": yard_name}} | settings)
     assert run.finish() == 0 and changes(run) == yard.LABELS * 4
+
+
+def test_a_reused_answer_is_as_reliable_as_it_would_be_if_computed():
+    computed, reused = Reliability(2), Reliability(2)
+    scores = [*np.repeat([0.99, 0.7, 0.8, 0.75, 0.9], [40, 1, 1, 30, 30])]
+    for before, score in zip([None, *scores], scores, strict=False):
+        evidence = Evidence("ok", 0, score, "good", None)
+        assert computed.doubt(evidence) == (reused.doubt_again("ok") if score == before else reused.doubt(evidence))
