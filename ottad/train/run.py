@@ -14,7 +14,6 @@ from ottad.auto.corrections import names_conditions
 from ottad.auto.rehearsal import obstacle
 from ottad.backends.backbone import Backbone
 from ottad.calibrate import KEPT_FRAMES, calibration_of
-from ottad.config import taught
 from ottad.config.feeds import Feed
 from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
@@ -35,6 +34,7 @@ from ottad.types import Pixels
 SIDE = 128
 _LEAST_STEPS, _USUAL_STEPS, _STEPS_PER_PICTURE, _PICTURES_PER_STEP = 40, 340, 1.5, 10
 _LAST_SHARE, _LAST_PACE = 0.3, 0.5  # of the steps, which take in the held-back pictures too
+_USUAL_SHARE = 0.25  # of a class's largest folder
 _SUSPECT_SCORE = 0.6
 
 
@@ -48,7 +48,7 @@ def train(parents: Sequence[Path], out: Path, feed: Feed, base: str) -> Report:
     model = starting_point(base, classes, feed.config.model)
     (cut,) = cutters_of(feed, model.input).values()
     pictures = read_pictures(files, cut)
-    usual = _usual_frames(model, pictures, labels, np.array([*map(taught.is_taught, files)]))
+    usual = _usual_frames(model, pictures, labels, origins)
     looks = look.measure(pictures)
     conditions = not (names_conditions(model) or variety.differ_in_light(looks, torch.from_numpy(labels)))
     levelled = conditions and not obstacle(model)
@@ -88,12 +88,13 @@ def starting_point(base: str, classes: list[str], wanted: ModelConfig) -> Networ
     return Network(net, config)
 
 
-def _usual_frames(model: Network, pictures: list[Pixels], labels: Any, is_taught: Any) -> list[Pixels]:
-    """An even sample of each class. Taught frames are of hard conditions, so they only stand in for want of others."""
+def _usual_frames(model: Network, pictures: list[Pixels], labels: Any, origins: Any) -> list[Pixels]:
+    """An even sample of each class. A few added frames tend to be of hard conditions, so they are left out."""
     frames, random = [], np.random.default_rng(0)
     for label in range(model.classes):
-        rows = np.flatnonzero((labels == label) & ~is_taught)
-        rows = rows if len(rows) else np.flatnonzero(labels == label)
+        rows = np.flatnonzero(labels == label)
+        sizes = np.bincount(origins[rows])
+        rows = rows[sizes[origins[rows]] >= _USUAL_SHARE * sizes.max()]
         count = max(min(len(rows), KEPT_FRAMES // model.classes), 2 * LEAST_PER_CLASS)
         sample = [pictures[row] for row in rows[np.arange(count) * len(rows) // count]]
         if count > len(rows):

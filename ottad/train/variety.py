@@ -30,10 +30,17 @@ class Variety:
             x = torch.cat([_from_elsewhere(frame, x, random) for frame in x.split(1)])
         if self.conditions:
             some = round(_RESTYLED * len(x))
-            x[:some] = restyle.at_random(x[:some], random, fixed_view=self.fixed_view)
+            x[:some] = restyle.at_random(self._in_good_light(x[:some]), random, fixed_view=self.fixed_view)
         if self.normal and (rows := torch.from_numpy(random.uniform(size=len(x)) < _LEVELLED)).any():
             x[rows] = self.normal.level(x[rows])
         return x
+
+    def _in_good_light(self, x: Tensor) -> Tensor:
+        """A picture that was taken at night would show nothing after a simulated one."""
+        if self.normal is None:
+            return x
+        dark = x.mean((1, 2, 3), keepdim=True) < float((self.normal.least - self.normal.steps / 2)[0].exp())
+        return self.normal.level(x).where(dark, x) if dark.any() else x
 
 
 def _from_elsewhere(frame: Tensor, others: Tensor, random: Generator) -> Tensor:
