@@ -12,7 +12,7 @@ from torch import Tensor
 from ottad.adapt.optim import Descent
 from ottad.adapt.state import Stateful
 from ottad.adapt.weights import Student, WeightSet
-from ottad.backends.backbone import Backbone
+from ottad.backends.backbone import INPUT, Backbone
 from ottad.budget.allowance import Allowance
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
@@ -57,6 +57,8 @@ class Adapter(Stateful):
     """
 
     paper = ""
+    approximate: ClassVar[bool] = False  # no official code was found, so some steps and defaults are our own
+    through_input: ClassVar[bool] = False  # whether its gradients reach the pixels
     keeps_ratio: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
     reuses: ClassVar[bool] = False  # whether `budget.reuse` applies: a published method sees every frame
     needs_softmax: ClassVar[bool] = True
@@ -90,9 +92,9 @@ class Adapter(Stateful):
             raise UsageError(
                 f"{method} needs a softmax, and `model.scores` is `sigmoid`; use `auto`, `norm` or `source`"
             )
+        if model.opaque_flops and (self.trains != "none" or self.through_input) and not self.keeps_ratio:
+            raise UsageError(f"{method} trains weights, and an ONNX graph's can't be; use `auto` or `source`")
         if self.trains != "none" and not (self.student.trained or self.keeps_ratio):
-            if model.opaque_flops:
-                raise UsageError(f"{method} trains weights, and an ONNX graph's can't be; use `auto` or `source`")
             raise UsageError(f"{method} trains norm layers, and {model.name} has none; set `adapt.trainable: all`")
 
     @classmethod
@@ -115,6 +117,13 @@ class Adapter(Stateful):
         asked = self.config.optimizer or self.optimizer
         kind = self.optimizer if self.optimizer.endswith(asked) else asked  # a method keeps its own form of SGD
         return Descent(parameters, kind, lr, lr_batch, self.weight_decay, self.model.loss_scale)
+
+    def plain_head(self) -> tuple[Tensor, Tensor]:
+        """The weight and bias, for a method that stands in for them."""
+        if not self.model.has_plain_head:
+            method = f"`adapt.method`: `{self.config.method}`"
+            raise UsageError(f"{method} stands in for one linear head, and {self.model.name} has more, or none")
+        return self.model.head()
 
     def setup(self) -> None:
         """Build the method's own parts."""
@@ -139,7 +148,8 @@ class Adapter(Stateful):
 
     def flops(self, n: int, learn: bool) -> float:
         """`cost`, in counted FLOPs."""
-        cost, backward = self.cost(n), self.model.backward_flops(list(self.student.trained))
+        reached = [*self.student.trained, *[INPUT] * self.through_input]
+        cost, backward = self.cost(n), self.model.backward_flops(reached)
         return (cost.serve + learn * cost.forward) * self.model.forward_flops + learn * cost.backward * backward
 
     def reserved_bytes(self) -> int:

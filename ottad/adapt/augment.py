@@ -73,7 +73,7 @@ def strong(x: Tensor, random: Generator, *, soft: bool = False) -> Tensor:
 
 def contrastive(x: Tensor, random: Generator, *, crop: bool = False) -> Tensor:
     """AdaContrast's strong view, which is MoCo v2's."""
-    x = _resized_crops(x, random, 0.2) if crop else x
+    x = resized_crops(x, random, 0.2) if crop else x
     if _uniform(random) < 0.8:
         x = _in_random_order(x, _colour(random, 0.4, 0.4, 0.4, 0.1), random)
     if _uniform(random) < 0.2:
@@ -83,7 +83,7 @@ def contrastive(x: Tensor, random: Generator, *, crop: bool = False) -> Tensor:
     return flip(x, random)
 
 
-def _resized_crops(x: Tensor, random: Generator, least_area: float) -> Tensor:
+def resized_crops(x: Tensor, random: Generator, least_area: float) -> Tensor:
     """Each frame's own crop and flip."""
     area, ratio, right, down, mirror = torch.rand(5, len(x), generator=random)
     area, ratio = least_area + (1 - least_area) * area, (4 / 3) ** (2 * ratio - 1)
@@ -106,9 +106,38 @@ def _augmix_edits(random: Generator) -> list[Edit]:
     ]
 
 
+def one_edit(x: Tensor, random: Generator) -> Tensor:
+    """RandAugment at its mildest: one of AugMix's operations for each frame."""
+    drawn, edited = torch.randint(9, (len(x),), generator=random), x.clone()
+    for number, edit in enumerate(_augmix_edits(random)):
+        if (chosen := drawn == number).any():
+            edited[chosen] = edit(x[chosen])
+    return edited
+
+
+def quarter_turns(frame: Tensor, views: int, random: Generator, shift: int = 4) -> Tensor:
+    """DUA's views of one frame: shifted by whole pixels, perhaps mirrored, and turned."""
+    matrices = torch.stack([turn(90 * each) for each in torch.randint(4, (views,), generator=random).tolist()])
+    matrices[:, 0] *= torch.randint(2, (views, 1), generator=random) * 2 - 1
+    pixel = 2 / torch.tensor([frame.shape[3], frame.shape[2]])
+    matrices[:, :, 2] = torch.randint(-shift, shift + 1, (views, 2), generator=random) * pixel
+    return warp(frame.expand(views, -1, -1, -1), matrices, "zeros")
+
+
+def without_some_low_frequencies(x: Tensor, random: Generator, chance: float, side: float = 0.2) -> Tensor:
+    """SPA's view. Within the middle `side` of the spectrum, each wave about mid-grey is dropped by `chance`."""
+    height, width = x.shape[2:]
+    low = (torch.fft.fftfreq(height).abs()[:, None] < side / 2) & (torch.fft.rfftfreq(width) < side / 2)
+    dropped = low & (torch.rand(*x.shape[:2], *low.shape, generator=random) < chance)
+    above = torch.arange(1, (height + 1) // 2)
+    dropped[..., -above, 0] = dropped[..., above, 0]  # this column holds both halves of its waves
+    spectrum = torch.fft.rfft2(x - 0.5).masked_fill(dropped.to(x.device), 0)
+    return torch.fft.irfft2(spectrum, (height, width)).add_(0.5)
+
+
 def augmix(frame: Tensor, views: int, random: Generator) -> Tensor:
     """MEMO's views of one frame. Views that drew the same operation at a step are edited together."""
-    crops = _resized_crops(frame.expand(views, -1, -1, -1), random, 0.08)
+    crops = resized_crops(frame.expand(views, -1, -1, -1), random, 0.08)
     shares = functional.normalize(torch.empty(3, views, 1, 1, 1).exponential_(generator=random), p=1, dim=0)
     mixed = torch.zeros_like(crops)
     for share in shares.to(frame.device):

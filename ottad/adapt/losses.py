@@ -19,9 +19,19 @@ def symmetric_cross_entropy(a: Tensor, b: Tensor) -> Tensor:
     return (cross_entropy(a, b) + cross_entropy(b, a)) / 2
 
 
+def divergence(a: Tensor, b: Tensor) -> Tensor:
+    """KL(softmax(a) || softmax(b))."""
+    return cross_entropy(a, b) - entropy(a)
+
+
+def mean_prediction(views: Tensor) -> Tensor:
+    """From (views, B, classes) logits, the logarithm of their mean softmax."""
+    return views.log_softmax(-1).logsumexp(0) - math.log(len(views))
+
+
 def marginal_entropy(logits: Tensor) -> Tensor:
     """The entropy of the batch's mean prediction, a scalar, in log space."""
-    return entropy(logits.log_softmax(1).logsumexp(0))
+    return entropy(mean_prediction(logits))
 
 
 def soft_likelihood_ratio(logits: Tensor) -> Tensor:

@@ -99,16 +99,47 @@ class BalancedMemory(Stateful):
         return frames, torch.sigmoid(-frames.new_tensor(self.ages) / self.size)
 
 
+class Reservoir(Stateful):
+    """NOTE's store, which keeps the predicted classes even."""
+
+    shared = ("size",)
+
+    def __init__(self, size: int, classes: int) -> None:
+        self.size = size
+        self.frames: list[Tensor] = []
+        self.labels: list[int] = []
+        self.seen = [0] * classes
+
+    def offer(self, frame: Tensor, label: int, random: torch.Generator, *, always: bool) -> None:
+        """Unless `always`, a frame of a largest class gets in only as often as keeps a fair sample of that class."""
+        self.seen[label] += 1
+        place, held = len(self.labels), Counter(self.labels)
+        if place == self.size:
+            most, (chance, pick) = max(held.values()), torch.rand(2, generator=random).tolist()
+            if held[label] == most and not always and chance >= most / self.seen[label]:
+                return
+            rivals = [i for i, other in enumerate(self.labels) if held[other] == most]
+            rivals = [i for i in rivals if self.labels[i] == label] or rivals
+            place = rivals[int(pick * len(rivals))]
+        self.frames[place : place + 1], self.labels[place : place + 1] = [(frame * 255).round().byte()], [label]
+
+    def images(self) -> Tensor:
+        return torch.stack(self.frames).float() / 255
+
+
 class Supports(Stateful):
     """T3A's most certain features of each class, starting from the classifier's own rows."""
 
     shared = ("classes", "per_class", "kept")
 
-    def __init__(self, weight: Tensor, bias: Tensor, per_class: int, *, unit_length: bool = True) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor, per_class: int, *, unit_length: bool = True, scores: bool = False
+    ) -> None:
         self.classes, self.per_class = len(weight), per_class
         self.kept = functional.normalize if unit_length else torch.clone
         logits = functional.linear(weight, weight, bias)
         self.features, self.labels, self.doubts = self.kept(weight), logits.argmax(1), entropy(logits)
+        self.scores = logits.softmax(1) if scores else None
 
     def add(self, features: Tensor, logits: Tensor) -> None:
         finite = logits.isfinite().all(1)
@@ -120,6 +151,8 @@ class Supports(Stateful):
         rank = torch.arange(len(order), device=order.device) - torch.searchsorted(labels[order], labels[order])
         keep = order[rank < self.per_class]
         self.features, self.labels, self.doubts = features[keep], labels[keep], doubts[keep]
+        if self.scores is not None:
+            self.scores = torch.cat([self.scores, logits[finite].softmax(1)])[keep]
 
     def means(self) -> Tensor:
         """(classes, width). A class with no supports has zeros."""

@@ -27,9 +27,9 @@ def reliable(logits: Tensor, share: float = 0.4) -> Tensor:
     return entropy(logits.detach()) < share * math.log(logits.shape[1])
 
 
-def certainty(logits: Tensor) -> Tensor:
-    """exp(E0 - H), with E0 = 0.4 ln C."""
-    return (0.4 * math.log(logits.shape[1]) - entropy(logits.detach())).exp()
+def certainty(logits: Tensor, share: float = 0.4) -> Tensor:
+    """exp(E0 - H), with E0 = `share` ln C."""
+    return (share * math.log(logits.shape[1]) - entropy(logits.detach())).exp()
 
 
 def likeness(logits: Tensor, mean: RunningMean) -> Tensor:

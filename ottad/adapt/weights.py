@@ -1,6 +1,7 @@
 """Weight sets that stand in for the source's: the student and its teacher."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class WeightSet(Stateful):
         return [self.model.source[name] for name in self.trained]
 
     def __call__(self, x: Tensor, statistics: norms.Statistics = norms.STORED, **how: bool) -> Pass:
+        if statistics.track and not x.isfinite().all():
+            statistics = replace(statistics, track=0)
         return self.model(x, self.trained | self.stored, statistics, **how)
 
     def reset(self) -> None:

@@ -19,6 +19,7 @@ from ottad.model.foreign import FAILURES, misfit
 from ottad.model.loading import load_network
 from ottad.model.network import Network, Weights, classifier
 
+INPUT = "the input"
 _FLOAT16_LOSS_SCALE = 1024.0  # or small gradients would round to nothing
 
 
@@ -72,10 +73,11 @@ class Backbone(Network):
         precision = torch.autocast(self.device.type, self._half, half, cache_enabled=False)
         with self._backend() as backend, torch.set_grad_enabled(grad), precision:
             # Tracked statistics are written in place, and a graph would write to its own copy.
-            result = run(inputs) if statistics.track else Pass(*self.graphs(kind, run, inputs))
+            result = run(inputs) if statistics.track or statistics.own else Pass(*self.graphs(kind, run, inputs))
         self.spend(count * self.forward_flops)
         if result.features.requires_grad:
-            cost = count * self.backward_flops([name for name, value in weights.items() if value.requires_grad])
+            given = {INPUT: images, **weights}
+            cost = count * self.backward_flops([name for name, value in given.items() if value.requires_grad])
             reached = (result.logits, result.features)
             torch.autograd.graph.register_multi_grad_hook(reached, lambda _: self.spend(cost), mode="any")
         return result
@@ -117,16 +119,16 @@ class Backbone(Network):
         return self._count({}) + self.opaque_flops
 
     def backward_flops(self, trained: Sequence[str]) -> int:
-        """For one frame, with gradients for the `trained` parameters."""
+        """For one frame, with gradients for the `trained` parameters, which may include the `INPUT`."""
         key = frozenset(trained)
         if key and key not in self._backward_flops:
-            weights = {name: self.source[name].detach().requires_grad_() for name in key}
-            self._backward_flops[key] = self._count(weights) - self.forward_flops
+            weights = {name: self.source[name].detach().requires_grad_() for name in key - {INPUT}}
+            self._backward_flops[key] = self._count(weights, to_input=INPUT in key) - self.forward_flops
         return self._backward_flops.get(key, 0)
 
-    def _count(self, weights: Weights) -> int:
+    def _count(self, weights: Weights, *, to_input: bool = False) -> int:
         def run() -> None:
-            logits = backend(self._blank(), weights, norms.STORED, stage_features=False).logits
+            logits = backend(self._blank().requires_grad_(to_input), weights, norms.STORED, stage_features=False).logits
             if logits.requires_grad:
                 logits.sum().backward()
 

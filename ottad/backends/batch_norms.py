@@ -17,11 +17,14 @@ class BatchNorms:
 
     def __init__(self, net: nn.Module, absorbed: Callable[[nn.Module], bool]) -> None:
         self.statistics, self._absorbed = STORED, absorbed
-        for module in batch_norms(net).values():
-            module.forward = partial(self._forward, module)  # type: ignore[method-assign]
+        for name, module in batch_norms(net).items():
+            module.forward = partial(self._forward, name, module)  # type: ignore[method-assign]
 
-    def _forward(self, layer: _BatchNorm, x: Tensor) -> Tensor:
-        x = x if self._absorbed(layer) else self._normalise(layer, x)
+    def _forward(self, name: str, layer: _BatchNorm, x: Tensor) -> Tensor:
+        if self.statistics.own:
+            x = self.statistics.own(name, layer, x.float()).to(x.dtype)
+        elif not self._absorbed(layer):
+            x = self._normalise(layer, x)
         return layer.act(x) if isinstance(layer, BatchNormAct2d) else x
 
     def _normalise(self, layer: _BatchNorm, x: Tensor) -> Tensor:

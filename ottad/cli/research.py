@@ -126,6 +126,8 @@ def list_methods(name: str | None) -> None:
         for ancestor in reversed(method.__mro__):
             if ancestor.__doc__ and ancestor.__name__ not in ("object", "Stateful", "Adapter", "Intransigent"):
                 click.echo(inspect.cleandoc(ancestor.__doc__) + "\n")
+        if method.approximate:
+            click.echo("An approximation: no official code was found. docs/methods.md lists our choices.\n")
         click.echo(
             tabulate([(key, value) for key, (_, value) in method.options().items()], ["adapt.options", "default"])
         )
@@ -139,8 +141,10 @@ def list_methods(name: str | None) -> None:
     for each in methods.names():
         adapter = methods.find(each)(model, AdaptConfig(method=each))
         cost = adapter.flops(frames, learn=True) / (frames * model.forward_flops)
-        trains = "heads" if adapter.descent.parameters and not adapter.student.trained else adapter.trains
-        rows.append([each, adapter.paper, trains, BudgetConfig().compute_ratio if adapter.keeps_ratio else cost])
+        added = "patches" if adapter.through_input else "heads"
+        trains = added if adapter.descent.parameters and not adapter.student.trained else adapter.trains
+        paper = adapter.paper + " (approximation)" * adapter.approximate
+        rows.append([each, paper, trains, BudgetConfig().compute_ratio if adapter.keeps_ratio else cost])
     click.echo(tabulate(rows, ["method", "paper", "trains", "cost"], floatfmt=".2f"))
     click.echo(
         "\nCost: counted FLOPs over plain inference on ViT-Ti/16, with an update on every batch and every frame kept.\n"

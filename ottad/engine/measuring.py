@@ -26,6 +26,7 @@ def measure_needs(model: Backbone, config: Config) -> Needs:
 
     def run(frames: int, grad: bool = False, low_precision: bool = False) -> Tensor:
         x = torch.full((frames, 3, model.input.height, model.input.width), 0.5, device=model.device)
+        x.requires_grad_(grad and adapter.through_input)
         return adapter.student(x, adapter.statistics, grad=grad, low_precision=low_precision).logits
 
     def seconds(frames: int) -> float:

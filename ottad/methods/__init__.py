@@ -5,7 +5,25 @@ from importlib.metadata import entry_points
 from ottad.adapt.adapter import Adapter
 from ottad.auto.method import Auto
 from ottad.errors import UsageError, suggest
-from ottad.methods import adacontrast, baselines, conjugate, cotta, deyo, eta, memo, prototypes, roid, rotta, sar
+from ottad.methods import (
+    adacontrast,
+    baselines,
+    conjugate,
+    consistency,
+    cotta,
+    decorating,
+    deyo,
+    eta,
+    labelling,
+    memo,
+    prototypes,
+    renormalising,
+    reservoirs,
+    roid,
+    rotta,
+    sar,
+    statistics_only,
+)
 
 BUILT_IN: dict[str, type[Adapter]] = {
     "auto": Auto,
@@ -35,6 +53,26 @@ BUILT_IN: dict[str, type[Adapter]] = {
     "i-petal": cotta.IPetal,
     "i-consistency": cotta.IConsistency,
     "i-contrastive": adacontrast.IContrastive,
+    "delta": renormalising.Delta,
+    "gprebn": renormalising.GpreBn,
+    "mecta": renormalising.Mecta,
+    "ersk": renormalising.Ersk,
+    "dua": statistics_only.Dua,
+    "mixnorm": statistics_only.MixNorm,
+    "neo": statistics_only.Neo,
+    "note": reservoirs.Note,
+    "sotta": reservoirs.Sotta,
+    "realm": eta.Realm,
+    "ttc": labelling.Ttc,
+    "ecl": labelling.Ecl,
+    "musla": labelling.Musla,
+    "tsd": labelling.Tsd,
+    "pad": labelling.Pad,
+    "ttpr": consistency.Ttpr,
+    "tipi": consistency.Tipi,
+    "spa": consistency.Spa,
+    "slr": decorating.Slr,
+    "dn": decorating.Dn,
 }
 
 

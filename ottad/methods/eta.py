@@ -1,4 +1,4 @@
-"""Entropy on reliable, non-redundant frames, and two ways to keep that from drifting."""
+"""Entropy on reliable, non-redundant frames, and its relatives."""
 
 import math
 
@@ -8,7 +8,7 @@ from ottad.adapt.adapter import Adapter, Output, Steps
 from ottad.adapt.anchors import Fisher
 from ottad.adapt.losses import entropy
 from ottad.adapt.selection import RunningMean, certainty, likeness, reliable
-from ottad.config.schema import Count, NonNegative
+from ottad.config.schema import Count, NonNegative, Positive
 
 _PUBLISHED_MARGINS = {1000: 0.05, 200: 0.05, 126: 0.1, 100: 0.1, 10: 0.4}
 
@@ -29,9 +29,12 @@ class Eta(Adapter):
         self.learn(logits)
 
     def learn(self, logits: Tensor) -> None:
-        keep = reliable(logits) & (likeness(logits, self.mean) < self.margin)
+        keep = self.trusted(logits) & (likeness(logits, self.mean) < self.margin)
         if self.descend(self.loss(logits[keep]), len(logits)):
             self.mean.add(logits[keep].softmax(1).mean(0))
+
+    def trusted(self, logits: Tensor) -> Tensor:
+        return reliable(logits)
 
     def loss(self, logits: Tensor) -> Tensor:
         return (certainty(logits) * entropy(logits)).mean()
@@ -70,3 +73,18 @@ class RDumb(Eta):
         if self.frames >= self.period:
             self.restart()
             self.mean, self.frames = RunningMean(), 0
+
+
+class Realm(Eta):
+    """Barron's robust loss on the entropy, of `shape` and `scale`, in place of ETA's test of it."""
+
+    paper, approximate = "Seto et al. 2023", True
+    shape: Positive = 0.15
+    scale: Positive = 0.1
+
+    def trusted(self, logits: Tensor) -> Tensor:
+        return logits.isfinite().all(1)
+
+    def loss(self, logits: Tensor) -> Tensor:
+        k = max(abs(self.shape - 2), 1e-6)
+        return (k / self.shape * ((entropy(logits) / (self.scale * k) + 1) ** (self.shape / 2) - 1)).mean()

@@ -10,7 +10,6 @@ from ottad.adapt.adapter import Adapter, Output, Steps
 from ottad.adapt.heads import EnsembleHeads
 from ottad.adapt.memory import Supports, nearest
 from ottad.config.schema import Count
-from ottad.errors import UsageError
 from ottad.model.norms import STORED
 
 
@@ -24,11 +23,7 @@ class T3a(Adapter):
     unit_length: ClassVar[bool] = True
 
     def setup(self) -> None:
-        if not self.model.has_plain_head:
-            raise UsageError(
-                f"`adapt.method`: `{self.config.method}` stands in for one linear head, and {self.model.name} has more"
-            )
-        self.bank = Supports(*self.model.head(), self.supports, unit_length=self.unit_length)
+        self.bank = Supports(*self.plain_head(), self.supports, unit_length=self.unit_length)
 
     def reserved_bytes(self) -> int:
         return 4 * self.supports * self.model.head()[0].numel()

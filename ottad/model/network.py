@@ -43,6 +43,7 @@ class Network:
         self.input, self.channels, *moments = settle_preprocessing(net, config)
         self._overrides = config.model_dump(include={"mean", "std", "scores"}, exclude_defaults=True)
         mean, std = (torch.tensor(each, device=self.device).view(-1, 1, 1) for each in moments)
+        self.deviation = std
         self._scale, self._shift = 1 / std, -mean / std
 
     @property

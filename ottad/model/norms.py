@@ -1,10 +1,11 @@
 """Norm layers: which parameters are theirs, and which statistics BatchNorm uses."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 Trainable = Literal["none", "low", "norm", "all"]
@@ -12,10 +13,14 @@ Trainable = Literal["none", "low", "norm", "all"]
 
 @dataclass(frozen=True)
 class Statistics:
-    """BatchNorm normalises with `mix` of the batch's statistics, and moves its stored ones by `track`."""
+    """BatchNorm normalises with `mix` of the batch's statistics, and moves its stored ones by `track`.
+
+    A method's `own` function, of a layer's name, the layer and its input, takes the place of all that.
+    """
 
     mix: float = 0.0
     track: float = 0.0
+    own: Callable[[str, Any, Tensor], Tensor] | None = None
 
 
 STORED = Statistics()

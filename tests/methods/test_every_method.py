@@ -23,8 +23,12 @@ SMALL = {
     "drop": 0.0,
     "margin": 1.0,
     "threshold": 0,
+    "accumulate": 8,
+    "steps": 2,
+    "window": 2,
 }
 NEVER_LEARN = {"source", "norm", "lame", "auto"}  # `auto` needs a calibration: it has tests of its own
+ONLY_BATCH_NORM = {"dua", "mixnorm"}
 model_with = cache(toy_model)
 
 pytestmark = pytest.mark.parametrize("name", methods.BUILT_IN)
@@ -37,6 +41,7 @@ def model(request):
 
 def engine_for(model, name, watchdog=False, **more):
     options = {key: value for key, value in SMALL.items() if key in methods.find(name).options()}
+    options |= {"views": 1} if name == "pad" else {}  # a random network's views seldom agree
     return Engine(model, configured(adapt__method=name, adapt__options=options, watchdog__enabled=watchdog, **more))
 
 
@@ -56,7 +61,9 @@ def test_learns_within_its_declared_cost_and_leaves_the_source_alone(model, name
     source = {key: value.clone() for key, value in model.source.items()}
     engine = engine_for(model, name)
     play(engine, pictures(32), 8)
-    assert (engine.updates > 0) == (name not in NEVER_LEARN)
+    assert (engine.updates > 0) == (
+        name not in NEVER_LEARN and (name not in ONLY_BATCH_NORM or bool(model.statistic_names))
+    )
     assert engine.adapter.keeps_ratio or engine.allowance.flops <= 4 * engine.adapter.flops(8, learn=True)
     assert all(torch.equal(value, model.source[key]) for key, value in source.items())
 
