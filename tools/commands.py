@@ -6,7 +6,6 @@ Pictures are the demo's, and the model is MobileNetV3-S. A source is timed from 
 """
 
 import json
-import os
 import subprocess
 import tempfile
 import time
@@ -18,6 +17,7 @@ from typing import Any
 
 import click
 import cv2
+import psutil
 import timm
 import zmq
 from tabulate import tabulate
@@ -36,14 +36,15 @@ scratch = tempfile.TemporaryDirectory(prefix="ottad-")
 
 
 def cost_of(*arguments: object) -> Cost:
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [*OTTAD, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
+    """Memory is sampled, since the kernel's own peak would start at this process's size."""
+    start, peak = time.perf_counter(), 0
+    child = psutil.Popen([*OTTAD, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while child.poll() is None:
+        peak = max(peak, child.memory_info().rss)
+        time.sleep(0.01)
+    if child.returncode:
         raise click.ClickException(f"ottad {arguments[0]} failed")
-    return time.perf_counter() - start, usage.ru_maxrss / 1000
+    return time.perf_counter() - start, peak / 1e6
 
 
 def fresh() -> Path:
@@ -105,7 +106,8 @@ def serving(source: dict[str, Any], **more: Any) -> Iterator[Daemon]:
 
 def answering(run: Daemon, count: int) -> Cost:
     while len(answers := run.predictions()) < count:
-        run.until(lambda: not time.sleep(0.25))
+        assert run.process.poll() is None, run.log
+        time.sleep(0.25)
     last = answers[count - 1]
     return last.captured_at + last.latency_ms / 1000 - answers[0].captured_at, run.resident_bytes() / 1e6
 

@@ -16,6 +16,7 @@ from ottad.daemon.locating import locate
 from ottad.errors import OttadError
 from ottad.stream import images
 from ottad.stream.blindness import Blindness
+from ottad.stream.geometry import Cutter
 from ottad.stream.images import BadMediaError
 from ottad.stream.opening import Opening
 from ottad.stream.splitter import Shot, Splitter, cutters_of
@@ -29,6 +30,10 @@ log = logging.getLogger(__name__)
 
 class Report(Protocol):
     def __call__(self, kind: str, reason: str, source: str, *, tag: str | None = None) -> None: ...
+
+
+def _cutters(feeds: list[tuple[Feed, InputSpec]]) -> dict[str, Cutter]:
+    return {region: cut for feed, spec in feeds for region, cut in cutters_of(feed, spec).items()}
 
 
 class Reader(threading.Thread):
@@ -46,7 +51,7 @@ class Reader(threading.Thread):
         self.overview: Pixels | None = None
         self._place = locate(source)
         self.blindness = Blindness()
-        self.cutters = {region: cut for feed, spec in feeds for region, cut in cutters_of(feed, spec).items()}
+        self.cutters = _cutters(feeds)
         self._inbox, self._report = inbox, report
         self._stopping = threading.Event()
         self._next_index = 0
@@ -54,11 +59,11 @@ class Reader(threading.Thread):
         self._uploads = Uploads(Path(source.uri), ledger) if source.watch else None
         self._views_answered: Counter[int] = Counter()
 
-    def stands_for(self, other: "Reader") -> bool:
-        """Whether it gives the same frames to the same feeds."""
-        ours, theirs = ([(feed.name, feed.boxes) for feed in each.feeds] for each in (self, other))
-        alike = (self.source, self.cutters, ours) == (other.source, other.cutters, theirs)
-        return alike and (self.reuses == other.reuses or not self.live)
+    def suits(self, feeds: list[tuple[Feed, InputSpec]], *, reuses: bool) -> bool:
+        """Whether a new reader would give the same frames to the same feeds."""
+        ours = [(feed.name, feed.source, feed.boxes) for feed in self.feeds]
+        alike = ours == [(feed.name, feed.source, feed.boxes) for feed, _ in feeds] and self.cutters == _cutters(feeds)
+        return alike and (self.reuses == reuses or not self.live)
 
     def answered(self, frames: list[Frame]) -> None:
         """An upload is done once all its views have been published."""

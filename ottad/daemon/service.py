@@ -128,8 +128,10 @@ class Service:
         reuses = config.budget.reuse and methods.find(config.adapt.method).reuses
         for name, group in groupby(feeds_of(config), key=lambda feed: feed.source.name):
             feeds = [(feed, loaded.models[feed.setup.model].input) for feed in group]
-            old, new = self.readers.get(name), Reader(feeds, self.inbox, self.outputs.event, reuses=reuses)
-            readers[name] = old if old and old.stands_for(new) else new
+            reader = self.readers.get(name)
+            if not (reader and reader.suits(feeds, reuses=reuses)):
+                reader = Reader(feeds, self.inbox, self.outputs.event, reuses=reuses)
+            readers[name] = reader
         return readers
 
     def _install(self, config: Config, readers: dict[str, Reader]) -> None:
