@@ -108,8 +108,11 @@ class Normal(NamedTuple):
 
     def level(self, x: Tensor, looks: Tensor | None = None) -> Tensor:
         """Bring a dark, washed out or veiled frame to the site's usual brightness and contrast."""
-        brightness, contrast = np.exp((measure(as_pixels(x)) if looks is None else looks).numpy()[:, :2].T)
-        brightness -= _TINY
+        if looks is None:
+            grey = thumbnails(x).mean(1).flatten(1).cpu().numpy()
+            brightness, contrast = grey.mean(1), grey.std(1, ddof=1) + _TINY
+        else:
+            brightness, contrast = np.exp(looks.numpy()[:, 0]) - _TINY, np.exp(looks.numpy()[:, 1])
         (darkest, flattest), brightest = np.exp(self.lower.numpy()[:2]), np.exp(self.upper.numpy()[0])
         gain = np.clip(flattest / contrast, 1, _MOST_GAIN)
         offset = np.clip(brightness, darkest, brightest) - brightness * gain
