@@ -108,6 +108,6 @@ def test_bfloat16_is_used_only_if_it_passes_the_check(monkeypatch, error, precis
 
 
 def test_no_telemetry_is_loaded():
-    code = "import sys; from ottad.backends import program; program.has_bfloat16(); print(*sys.modules)"
+    code = "import sys; from ottad.model import program; program.has_bfloat16(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "openvino" in loaded and not [name for name in loaded if name.startswith("openvino_telemetry")]
