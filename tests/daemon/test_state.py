@@ -27,11 +27,9 @@ def engines_in(folder, model=None, **settings):
     events = []
     config = configured(**{"state__dir": str(folder), "adapt__method": "tent", "sources": ["cam.avi"]} | settings)
     feeds = feeds_of(config)
-    engines = Engines(
-        {feeds[0].setup.model: model or toy_model()}, lambda kind, reason, _: events.append((kind, reason))
-    )
+    model, engines = model or toy_model(), Engines(lambda kind, reason, _: events.append((kind, reason)))
     for feed in feeds:
-        engines.open(feed)
+        engines.open(feed, model)
     return engines, engines.of(feeds[0]), events
 
 
