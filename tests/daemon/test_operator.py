@@ -79,7 +79,8 @@ def test_http(run):
     assert json.load(urllib.request.urlopen(f"{run.url}/health")) == {"health": "ok"}
     listening = [each.laddr.ip for each in psutil.Process(run.process.pid).net_connections() if each.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
-    for request, code in [({"headers": {"Host": "rebound.example"}}, 403), ({"method": "POST"}, 501)]:
+    refused = [({"headers": {"Host": "rebound.example"}}, 403), ({"method": "POST"}, 403), ({"method": "PUT"}, 501)]
+    for request, code in refused:
         with pytest.raises(urllib.error.HTTPError, match=str(code)):
             urllib.request.urlopen(urllib.request.Request(f"{run.url}/live.json", **request))
 
