@@ -108,11 +108,17 @@ def _augmix_edits(random: Generator) -> list[Edit]:
 
 def one_edit(x: Tensor, random: Generator) -> Tensor:
     """RandAugment at its mildest: one of AugMix's operations for each frame."""
-    drawn, edited = torch.randint(9, (len(x),), generator=random), x.clone()
-    for number, edit in enumerate(_augmix_edits(random)):
-        if (chosen := drawn == number).any():
-            edited[chosen] = edit(x[chosen])
-    return edited
+    return _edit_in_place(x.clone(), torch.ones(len(x), dtype=torch.bool), random)
+
+
+def _edit_in_place(x: Tensor, wanted: Tensor, random: Generator) -> Tensor:
+    """Each `wanted` frame draws an operation. Those that drew the same are edited together."""
+    edits = _augmix_edits(random)
+    drawn = torch.randint(len(edits), (len(x),), generator=random)
+    for number, edit in enumerate(edits):
+        if (chosen := (drawn == number) & wanted).any():
+            x[chosen] = edit(x[chosen])
+    return x
 
 
 def quarter_turns(frame: Tensor, views: int, random: Generator, shift: int = 4) -> Tensor:
@@ -136,18 +142,14 @@ def without_some_low_frequencies(x: Tensor, random: Generator, chance: float, si
 
 
 def augmix(frame: Tensor, views: int, random: Generator) -> Tensor:
-    """MEMO's views of one frame. Views that drew the same operation at a step are edited together."""
+    """MEMO's views of one frame."""
     crops = resized_crops(frame.expand(views, -1, -1, -1), random, 0.08)
     shares = functional.normalize(torch.empty(3, views, 1, 1, 1).exponential_(generator=random), p=1, dim=0)
     mixed = torch.zeros_like(crops)
     for share in shares.to(frame.device):
         chain, depth = crops.clone(), torch.randint(1, 4, (views,), generator=random)
         for step in range(3):
-            edits = _augmix_edits(random)
-            drawn = torch.randint(len(edits), (views,), generator=random)
-            for number, edit in enumerate(edits):
-                if (chosen := (drawn == number) & (depth > step)).any():
-                    chain[chosen] = edit(chain[chosen])
+            _edit_in_place(chain, depth > step, random)
         mixed += share * chain
     return crops.lerp(mixed, torch.rand(views, 1, 1, 1, generator=random).to(frame.device))
 

@@ -66,8 +66,10 @@ _loaded: WeakKeyDictionary[Backbone, dict[Path, Calibration]] = WeakKeyDictionar
 
 def calibration_for(path: Path | None, model: Backbone) -> Calibration | None:
     """The one at `path`, or else the one in the model's folder."""
-    if path or not model.own_calibration:
-        return load_calibration(path, model) if path else None
+    if path:
+        return load_calibration(path, model)
+    if not model.own_calibration:
+        return None
     try:
         return load_calibration(model.own_calibration, model)
     except MismatchError:

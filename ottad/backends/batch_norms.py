@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ottad.model.moments import Moments, normalised
 from ottad.model.norms import STORED, batch_norms
 
 
@@ -37,11 +38,8 @@ class BatchNorms:
         if mix == 1:
             mean, var = (mean, var) if track else (None, None)
             return functional.batch_norm(x, mean, var, layer.weight, layer.bias, True, track, layer.eps)
-        batch_var, batch_mean = torch.var_mean(x.float(), [0, *range(2, x.ndim)], correction=0)
-        scale = (var.lerp(batch_var, mix) + layer.eps).rsqrt() * (layer.weight if layer.affine else 1)
-        shift = (layer.bias if layer.affine else 0) - mean.lerp(batch_mean, mix) * scale
+        stored, batch = Moments.stored(layer), Moments.of_batch(x.float())
+        output = normalised(layer, x, stored.toward(batch, mix)).to(x.dtype)
         if track:
-            mean.data.lerp_(batch_mean.detach(), track)
-            var.data.lerp_(batch_var.detach(), track)
-        shape = (-1, *[1] * (x.ndim - 2))
-        return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(x.dtype)
+            stored.toward(batch.detached(), track).store(layer)
+        return output

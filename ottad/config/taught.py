@@ -26,5 +26,7 @@ def is_taught(file: Path) -> bool:
 
 def folders_for(config: Config, feed: Feed) -> list[Path]:
     """Those of every view that has this feed's model."""
-    names = [each.name for each in feeds_of(config) if each.setup.model == feed.setup.model and config.review.enabled]
-    return [folder for name in names if any((folder := config.review_dir / name).glob(f"*/*{SUFFIX}"))]
+    if not config.review.enabled:
+        return []
+    folders = [config.review_dir / each.name for each in feeds_of(config) if each.setup.model == feed.setup.model]
+    return [folder for folder in folders if any(folder.glob(f"*/*{SUFFIX}"))]

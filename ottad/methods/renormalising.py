@@ -9,9 +9,10 @@ from torch import Tensor
 from ottad.adapt.adapter import Adapter, Output, Steps
 from ottad.adapt.losses import entropy
 from ottad.adapt.memory import Fifo
-from ottad.adapt.moments import Frugal, Moments, normalised, renormalised
+from ottad.adapt.renormalisation import Frugal, renormalised
 from ottad.adapt.selection import RunningMean, certainty, reliable
 from ottad.config.schema import Count, Fraction, NonNegative, Positive, Switch
+from ottad.model.moments import Moments, normalised
 from ottad.model.norms import Statistics
 
 

@@ -9,8 +9,8 @@ from torch.nn import functional
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
 from ottad.adapt.losses import entropy
 from ottad.adapt.memory import Reservoir
-from ottad.adapt.moments import Moments, normalised
 from ottad.config.schema import Count, Fraction, Positive, Switch
+from ottad.model.moments import Moments, normalised
 from ottad.model.norms import STORED, Statistics
 
 

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from ottad.adapt import augment
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
-from ottad.adapt.moments import Moments, normalised
 from ottad.config.schema import Count, Fraction
+from ottad.model.moments import Moments, normalised
 from ottad.model.norms import STORED, Statistics
 
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from ottad.config.schema import ModelConfig
@@ -13,8 +14,8 @@ from ottad.model import runtime
 
 USUAL: dict[str, Any] = {
     "input_size": (3, 224, 224),
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
+    "mean": IMAGENET_DEFAULT_MEAN,
+    "std": IMAGENET_DEFAULT_STD,
     "crop_pct": 1.0,
     "crop_mode": "squash",
     "interpolation": "bilinear",

@@ -8,8 +8,9 @@ from torch import nn
 from torch.nn import functional
 
 from ottad.adapt.memory import Reservoir
-from ottad.adapt.moments import Frugal, Moments, renormalised
+from ottad.adapt.renormalisation import Frugal, renormalised
 from ottad.backends.footprint import graph_bytes
+from ottad.model.moments import Moments
 from ottad.model.norms import STORED
 from tests.methods.by_hand import LR, adapter, assert_first_step, plain, shannon, step
 from tests.support import toy_model, toy_net

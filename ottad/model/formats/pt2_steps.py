@@ -119,8 +119,10 @@ def _value(argument: Any) -> Any:
     match [*argument.items()]:
         case [("name" | "as_name", str(name))]:
             return _Name(name)
-        case [("as_none" | "as_memory_format", _)]:
-            return None if "as_none" in argument else torch.contiguous_format
+        case [("as_none", _)]:
+            return None
+        case [("as_memory_format", _)]:
+            return torch.contiguous_format
         case [("as_layout", _)]:
             return torch.strided
         case [("as_device", _)]:
