@@ -1,15 +1,18 @@
 """Recording what good conditions look like."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from ottad import methods
+from ottad.adapt.features import Spread
 from ottad.auto import look, symptoms
 from ottad.auto.bank import LEAST_PER_CLASS, Bank
 from ottad.auto.calibration import FLOOR_QUANTILE, Calibration
@@ -18,7 +21,9 @@ from ottad.auto.rehearsal import Rehearsal, finish, obstacle
 from ottad.auto.site import variety
 from ottad.backends.backbone import Backbone
 from ottad.config.feeds import Feed
+from ottad.config.schema import AdaptConfig
 from ottad.errors import UsageError
+from ottad.methods.sourced import WARM_UP_BATCH, WARM_UP_EPOCHS, Extending
 from ottad.model.network import Weights
 from ottad.stream import images
 from ottad.stream.geometry import Cutter
@@ -36,17 +41,23 @@ _VIDEO_FPS = 5
 log = logging.getLogger(__name__)
 
 
-def calibrate(model: Backbone, place: Path, feed: Feed | None = None) -> Calibration:
-    """From the images and videos at `place`, cut into `feed`'s views. New scenes count, repeats don't."""
+def calibrate(model: Backbone, place: Path, feed: Feed | None = None, users: Sequence[AdaptConfig] = ()) -> Calibration:
+    """From the images and videos at `place`, cut into `feed`'s views. New scenes count, repeats don't.
+
+    Those of its `users` that add parameters to the network get them warmed up.
+    """
+    kinds = ((methods.find(each.method), each.model_copy(update={"calibration": None})) for each in users)
+    cold = [kind(model, config) for kind, config in kinds if issubclass(kind, Extending)]
     frames = _sample(place, cutters_of(feed, model.input) if feed else {WHOLE: Cutter(model.input)})
-    return calibration_of(model, frames, _rehearse)
+    warmed = {method.config.method: _warm_up(method, frames) for method in cold}
+    return replace(calibration_of(model, frames, _rehearse), warmed=warmed)
 
 
 def calibration_of(
     model: Backbone, frames: list[Pixels], rehearse: Callable[[Backbone, Bank], Weights | None]
 ) -> Calibration:
     novelty, columns = Novelty(), []
-    for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", disable=None):
+    for start in tqdm(range(0, len(frames), _BATCH), desc="calibrating", unit="batch", leave=False, disable=None):
         x = model.to_images(batch := frames[start : start + _BATCH])
         seen = model(x, stage_features=True)
         columns.append((novelty.weigh(x).to(x.device) == 1, symptoms.measure(x), look.measure(batch), *seen))
@@ -56,6 +67,7 @@ def calibration_of(
         pixels = [torch.tensor(frame).permute(2, 0, 1) for frame in frames]
         bank = Bank.choose(pixels, logits.cpu(), features.cpu(), looks, KEPT_FRAMES)
     rehearsed = rehearse(model, bank) if bank else None
+    spread = Spread.of(features, logits.argmax(1))
     stage_features, logits = stage_features[new], logits[new]
     return Calibration(
         scenes=new.sum(),
@@ -69,6 +81,7 @@ def calibration_of(
         normal=look.Normal.of(looks),
         bank=bank if rehearsed else None,
         rehearsed=rehearsed,
+        spread=spread,
     )
 
 
@@ -99,6 +112,12 @@ def _rehearse(model: Backbone, bank: Bank) -> Weights | None:
         weights = finish(rehearsal.train(rehearsal.at_random, _STEPS), lambda _: bar.update())
     frozen = finish(rehearsal.examine(None, rehearsal.at_random))
     return None if finish(rehearsal.prove(weights, rehearsal.at_random, frozen)) is None else weights
+
+
+def _warm_up(method: Extending, frames: list[Pixels]) -> Weights:
+    steps = WARM_UP_EPOCHS * -(-len(frames) // WARM_UP_BATCH)
+    counted = tqdm(method.warming_up(frames), f"warming up {method.config.method}", steps, unit="step", disable=None)
+    return deque(counted, maxlen=1)[0]
 
 
 def _sample(place: Path, cutters: dict[str, Cutter]) -> list[Pixels]:

@@ -16,6 +16,10 @@ class UsageError(OttadError):
     exit_status = 2
 
 
+class UnsuitedError(UsageError):
+    """A method can't work with this model, or without a calibration."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest choice, or all of a short list."""
     choices = list(choices)

@@ -43,7 +43,7 @@ def _whose(config: Config, name: str) -> tuple[Config, str]:
 def export(engine: Engine, folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()):
         raise UsageError(f"{folder} is not empty")
-    model, adapted = engine.model, engine.adapter.answering
+    model = engine.model
     if isinstance(model.net, Foreign):
         raise UsageError(f"only timm's models can be exported, and {model.name} isn't one")
-    save_for_timm(model, folder, adapted.trained | adapted.stored)
+    save_for_timm(model, folder, engine.adapter.exported())

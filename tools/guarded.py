@@ -14,7 +14,9 @@ import numpy as np
 
 from ottad import methods
 from ottad.backends.backbone import Backbone
+from ottad.config.schema import Config
 from ottad.engine import Engine, open_model
+from ottad.errors import UnsuitedError
 from ottad.types import Pixels
 from tools.common import FILE
 from tools.rig.pictures import Photos
@@ -38,8 +40,8 @@ def streams(photos: Photos, frames: int, weather: str | None, seed: int) -> dict
     }
 
 
-def accuracy(model: Backbone, method: str, frames: list[Pixels], labels: np.ndarray, batch: int) -> float:
-    engine = Engine(model, configured(adapt__method=method))
+def accuracy(model: Backbone, config: Config, frames: list[Pixels], labels: np.ndarray, batch: int) -> float:
+    engine = Engine(model, config)
     return 100 * float((tops(play(engine, frames, batch)) == labels).mean())
 
 
@@ -48,21 +50,36 @@ def accuracy(model: Backbone, method: str, frames: list[Pixels], labels: np.ndar
 @click.option("--model", "name", default=VIT)
 @click.option("--size", type=int, help="A smaller input, to save time.")
 @click.option("--method", "chosen", multiple=True)
+@click.option("--calibration", type=FILE, help="For the methods that need one.")
 @click.option("--frames", default=192)
 @click.option("--weather")
 @click.option("--seed", default=0)
-def main(folder: Path, name: str, size: int | None, chosen: list[str], frames: int, weather: str, seed: int) -> None:
+def main(
+    folder: Path,
+    name: str,
+    size: int | None,
+    chosen: list[str],
+    calibration: Path | None,
+    frames: int,
+    weather: str,
+    seed: int,
+) -> None:
     model, cases = open_model(configured(model__name=name, model__input_size=size)), {}
     for stream, (pixels, labels) in streams(Photos(folder), frames, weather, seed).items():
         pixels = [
             cv2.resize(each, (model.input.width, model.input.height), None, 0, 0, cv2.INTER_AREA) for each in pixels
         ]
-        frozen = accuracy(model, "source", pixels, labels, 16)
+        frozen = accuracy(model, configured(adapt__method="source"), pixels, labels, 16)
         cases |= {f"{stream} ({frozen:.1f}), batch {batch}": (pixels, labels, batch, frozen) for batch in (1, 16)}
     click.echo(" | ".join(["method", *cases]))
     for method in chosen or methods.names():
-        gains = [accuracy(model, method, *case) - frozen for *case, frozen in cases.values()]
-        click.echo(" | ".join([method, *(f"{gain:+.1f}" for gain in gains)]))
+        config = configured(adapt__method=method, adapt__calibration=calibration and str(calibration))
+        try:
+            gains = [accuracy(model, config, *case) - frozen for *case, frozen in cases.values()]
+        except UnsuitedError as error:
+            click.echo(f"{method} | {error}")
+        else:
+            click.echo(" | ".join([method, *(f"{gain:+.1f}" for gain in gains)]))
 
 
 if __name__ == "__main__":

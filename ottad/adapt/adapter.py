@@ -16,8 +16,9 @@ from ottad.backends.backbone import INPUT, Backbone
 from ottad.budget.allowance import Allowance
 from ottad.config.loader import validate
 from ottad.config.schema import AdaptConfig, Section
-from ottad.errors import UsageError
+from ottad.errors import UnsuitedError
 from ottad.model import norms
+from ottad.model.network import Weights
 from ottad.types import Pixels
 from ottad.watchdog.detectors import Probe
 
@@ -34,6 +35,7 @@ class Output:
 
 
 Steps = Generator[Output]
+_NARROWER = ("low", "norm"), ("body", "all")  # a method keeps its own form of what `adapt.trainable` asks
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Adapter(Stateful):
 
     paper = ""
     approximate: ClassVar[bool] = False  # no official code was found, so some steps and defaults are our own
+    needs: ClassVar[str] = ""  # beyond a classifier, for `ottad methods`
+    calibrated: ClassVar[bool] = False  # whether its state is only good with the calibration that it began with
     through_input: ClassVar[bool] = False  # whether its gradients reach the pixels
     keeps_ratio: ClassVar[bool] = False  # whether `budget.compute_ratio` applies
     reuses: ClassVar[bool] = False  # whether `budget.reuse` applies: a published method sees every frame
@@ -77,25 +81,25 @@ class Adapter(Stateful):
         self.model, self.config, self.allowance = model, config, allowance or Allowance(model)
         vars(self).update(self.checked_options(config))
         self.shared = (*self.shared, *self.options())
-        if config.trainable and self.trains != "none" and (self.trains, config.trainable) != ("low", "norm"):
+        if config.trainable and self.trains != "none" and (self.trains, config.trainable) not in _NARROWER:
             self.trains = config.trainable
         self.random = torch.Generator().manual_seed(config.seed)
-        self.student = Student(model, norms.trainable_names(model.net, self.trains))
+        self.student = self.new_student(norms.trainable_names(model.net, self.trains))
         self._check_suits(model)
         self.descent = self.new_descent(self.student.parameters)
         self.updates = 0
         self.setup()
 
     def _check_suits(self, model: Backbone) -> None:
-        method = f"`adapt.method`: `{self.config.method}`"
         if model.multi_label and self.needs_softmax:
-            raise UsageError(
-                f"{method} needs a softmax, and `model.scores` is `sigmoid`; use `auto`, `norm` or `source`"
-            )
+            raise self.unsuited("needs a softmax, and `model.scores` is `sigmoid`; use `auto`, `norm` or `source`")
         if model.opaque_flops and (self.trains != "none" or self.through_input) and not self.keeps_ratio:
-            raise UsageError(f"{method} trains weights, and an ONNX graph's can't be; use `auto` or `source`")
+            raise self.unsuited("trains weights, and an ONNX graph's can't be; use `auto` or `source`")
         if self.trains != "none" and not (self.student.trained or self.keeps_ratio):
-            raise UsageError(f"{method} trains norm layers, and {model.name} has none; set `adapt.trainable: all`")
+            raise self.unsuited(f"trains norm layers, and {model.name} has none; set `adapt.trainable: all`")
+
+    def unsuited(self, why: str) -> UnsuitedError:
+        return UnsuitedError(f"`adapt.method`: `{self.config.method}` {why}")
 
     @classmethod
     @cache
@@ -112,17 +116,19 @@ class Adapter(Stateful):
         schema = create_model("Options", __base__=Section, **fields)
         return validate(schema, config.options, under="adapt.options").model_dump(exclude_unset=True)
 
-    def new_descent(self, parameters: list[Tensor]) -> Descent:
+    def new_student(self, trained: list[str]) -> Student:
+        return Student(self.model, trained)
+
+    def new_descent(self, parameters: list[Tensor], factors: Sequence[float] = ()) -> Descent:
         lr, lr_batch = (self.config.lr, None) if self.config.lr else (self.lr, self.lr_batch)
         asked = self.config.optimizer or self.optimizer
         kind = self.optimizer if self.optimizer.endswith(asked) else asked  # a method keeps its own form of SGD
-        return Descent(parameters, kind, lr, lr_batch, self.weight_decay, self.model.loss_scale)
+        return Descent(parameters, kind, lr, lr_batch, self.weight_decay, self.model.loss_scale, factors)
 
     def plain_head(self) -> tuple[Tensor, Tensor]:
         """The weight and bias, for a method that stands in for them."""
         if not self.model.has_plain_head:
-            method = f"`adapt.method`: `{self.config.method}`"
-            raise UsageError(f"{method} stands in for one linear head, and {self.model.name} has more, or none")
+            raise self.unsuited(f"stands in for one linear head, and {self.model.name} has more, or none")
         return self.model.head()
 
     def setup(self) -> None:
@@ -148,9 +154,10 @@ class Adapter(Stateful):
 
     def flops(self, n: int, learn: bool) -> float:
         """`cost`, in counted FLOPs."""
-        reached = [*self.student.trained, *[INPUT] * self.through_input]
-        cost, backward = self.cost(n), self.model.backward_flops(reached)
-        return (cost.serve + learn * cost.forward) * self.model.forward_flops + learn * cost.backward * backward
+        cost, addition = self.cost(n), self.student.addition
+        reached = [*self.student.trained, *[INPUT] * self.through_input] if cost.backward else []
+        forward, backward = self.model.forward_flops_with(addition), self.model.backward_flops(reached, addition)
+        return (cost.serve + learn * cost.forward) * forward + learn * cost.backward * backward
 
     def reserved_bytes(self) -> int:
         """The most that the method's banks and queues will grow to."""
@@ -168,6 +175,10 @@ class Adapter(Stateful):
     def answering(self) -> WeightSet:
         """The weights whose answers are published."""
         return self.student
+
+    def exported(self) -> Weights:
+        """What stands in for the network's own weights."""
+        return {name: value for name, value in self.answering.weights.items() if name in self.model.source}
 
     def beyond_weights(self) -> list[str]:
         """What its answers depend on that exported weights don't hold."""

@@ -34,6 +34,11 @@ def marginal_entropy(logits: Tensor) -> Tensor:
     return entropy(mean_prediction(logits))
 
 
+def sameness(logits: Tensor, labels: Tensor) -> Tensor:
+    """The diversity term, a scalar. On one class it would only maximise entropy, so there it is 0."""
+    return -marginal_entropy(logits) * (len(labels.unique()) > 1)
+
+
 def soft_likelihood_ratio(logits: Tensor) -> Tensor:
     """Unlike entropy's, its gradient doesn't vanish on confident frames (Mummadi et al. 2021)."""
     q = logits.softmax(1).clamp(max=0.99)

@@ -1,7 +1,8 @@
 """The optimiser step, plain and sharpness-aware."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _KINDS: dict[str, tuple[Any, dict[str, Any]]] = {
     "heavy-ball-sgd": (torch.optim.SGD, {"momentum": 0.9}),
     "plain-sgd": (torch.optim.SGD, {}),
     "adam": (torch.optim.Adam, {}),
+    "decaying-adam": (torch.optim.AdamW, {}),
     "quick-adam": (torch.optim.Adam, {"betas": (0.5, 0.99)}),
     "rehearsal-adam": (torch.optim.Adam, {"betas": (0.8, 0.95)}),
 }
@@ -26,11 +28,22 @@ class Descent(Stateful):
     shared = ("parameters", "lr", "lr_batch", "loss_scale")
 
     def __init__(
-        self, parameters: list[Tensor], kind: str, lr: float, lr_batch: int | None, decay: float, loss_scale: float
+        self,
+        parameters: list[Tensor],
+        kind: str,
+        lr: float,
+        lr_batch: int | None,
+        decay: float,
+        loss_scale: float,
+        factors: Sequence[float] = (),
     ) -> None:
+        """`factors` multiply the rate of the last parameters, one each."""
         self.parameters, self.lr, self.lr_batch, self.loss_scale = parameters, lr, lr_batch, loss_scale
         build, settings = _KINDS[kind]
-        self.optimizer = build([{"params": parameters}], lr, weight_decay=decay, foreach=True, **settings)
+        pairs = zip([*[1] * (len(parameters) - len(factors)), *factors], parameters, strict=True)
+        runs = groupby(pairs, key=lambda pair: pair[0])
+        groups = [{"params": [parameter for _, parameter in run], "factor": factor} for factor, run in runs]
+        self.optimizer = build(groups or [{"params": []}], lr, weight_decay=decay, foreach=True, **settings)
         self.gathered: list[Tensor] = []
         self.gathered_frames = 0
 
@@ -61,7 +74,8 @@ class Descent(Stateful):
         return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
     def step(self, frames: int) -> bool:
-        self.optimizer.param_groups[0]["lr"] = self.lr * (frames / self.lr_batch if self.lr_batch else 1)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.lr * group.get("factor", 1) * (frames / self.lr_batch if self.lr_batch else 1)
         self.optimizer.step()
         return True
 

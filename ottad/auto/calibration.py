@@ -1,7 +1,7 @@
 """What a model sees in good conditions, and the file that keeps it."""
 
 import logging
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from ottad.adapt.features import Spread
 from ottad.auto.bank import Bank
 from ottad.auto.look import Normal
 from ottad.backends.backbone import Backbone
@@ -22,6 +23,7 @@ _READABLE = ("1", VERSION)  # version 1 has the statistics alone
 LEAST_SCENES = 48
 FLOOR_QUANTILE = 0.05
 _BROAD_VARIETY = 0.78
+_WARMED = "warmed/"
 log = logging.getLogger(__name__)
 
 
@@ -42,6 +44,8 @@ class Calibration:
     normal: Normal | None = None
     bank: Bank | None = None
     rehearsed: Weights | None = None  # only weights that passed their exam
+    spread: Spread | None = None  # of the features, by the model's own answers
+    warmed: dict[str, Weights] = field(default_factory=dict)  # what methods add to the network, by their names
 
     @property
     def broad(self) -> bool:
@@ -50,11 +54,13 @@ class Calibration:
 
     def to_bytes(self, model: Backbone) -> bytes:
         about = {"format": FORMAT, "version": VERSION, "model": model.name, "fingerprint": model.fingerprint}
-        bank = {field.name: getattr(self.bank, field.name) for field in fields(Bank)} if self.bank else {}
+        bank = {each.name: getattr(self.bank, each.name) for each in fields(Bank)} if self.bank else {}
         groups = {
             "normal": self.normal._asdict() if self.normal else {},
             "bank": bank and bank | {"pixels": torch.stack(bank["pixels"])},
             "rehearsed": self.rehearsed or {},
+            "spread": self.spread._asdict() if self.spread else {},
+            **{_WARMED + method: weights for method, weights in self.warmed.items()},
         }
         flat = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         flat |= {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}
@@ -107,7 +113,7 @@ def _read(path: Path, model: Backbone) -> Calibration:
 
 
 def _assemble(flat: dict[str, Tensor], model: Backbone) -> Calibration:
-    groups: dict[str, dict[str, Tensor]] = {"": {}, "normal": {}, "bank": {}, "rehearsed": {}}
+    groups: dict[str, dict[str, Tensor]] = {"": {}, "normal": {}, "bank": {}, "rehearsed": {}, "spread": {}}
     for path, value in flat.items():
         group, _, name = path.rpartition("/")
         groups.setdefault(group, {})[name] = value if group in ("normal", "bank") else value.to(model.device)
@@ -120,4 +126,6 @@ def _assemble(flat: dict[str, Tensor], model: Backbone) -> Calibration:
         normal=Normal(**groups["normal"]) if groups["normal"] else None,
         bank=Bank(list(bank.pop("pixels")), **bank) if bank else None,
         rehearsed=groups["rehearsed"] or None,
+        spread=Spread(**groups["spread"]) if groups["spread"] else None,
+        warmed={name.removeprefix(_WARMED): each for name, each in groups.items() if name.startswith(_WARMED)},
     )

@@ -32,7 +32,7 @@ _SAVED_PASSES = 40  # kept back from learning, to diagnose the next change at on
 class Correcting(Adapter):
     """The parts of `auto` that need no rehearsal: filters, alignment and debiasing."""
 
-    keeps_ratio, needs_softmax = True, False
+    keeps_ratio, calibrated, needs_softmax = True, True, False
     optimizer, lr, lr_batch = "quick-adam", 6e-3, None
     statistics = norms.STORED
     correct: Switch = True

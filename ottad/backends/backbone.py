@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ottad.backends.addition import NOTHING, Addition
 from ottad.backends.compiled import Compiled
 from ottad.backends.eager import Eager, Pass
 from ottad.backends.flops import count_flops
@@ -17,7 +18,7 @@ from ottad.config.schema import ModelConfig
 from ottad.model import norms, runtime
 from ottad.model.foreign import FAILURES, misfit
 from ottad.model.loading import load_network
-from ottad.model.network import Network, Weights, classifier
+from ottad.model.network import Network, classifier
 
 INPUT = "the input"
 _FLOAT16_LOSS_SCALE = 1024.0  # or small gradients would round to nothing
@@ -33,7 +34,7 @@ class Backbone(Network):
         self._half = None if config.precision == "float32" else runtime.half_type(self.device)
         self._always_half = config.precision == "mixed" or self.device.type == "cuda"
         self.loss_scale = _FLOAT16_LOSS_SCALE if self._half == torch.float16 else 1.0
-        self._backward_flops: dict[frozenset[str], int] = {}
+        self._counted: dict[tuple[frozenset[str], Addition], int] = {}
         self._idle: list[Eager] = []
         self._check_runs()
         self.compiled = Compiled(self, self._in_float32, half=self._half is not None)
@@ -53,6 +54,7 @@ class Backbone(Network):
         images: Tensor,
         weights: Mapping[str, Tensor] | None = None,
         statistics: norms.Statistics = norms.STORED,
+        addition: Addition = NOTHING,
         *,
         grad: bool = False,
         stage_features: bool = False,
@@ -60,24 +62,24 @@ class Backbone(Network):
     ) -> Pass:
         """Run `images`, in [0, 1]. `low_precision` allows 16-bit arithmetic where the hardware is faster at it."""
         weights, count = weights or {}, len(images)
-        fixed = not (grad or (self.statistic_names and statistics != norms.STORED))
+        fixed = not (grad or addition != NOTHING or (self.statistic_names and statistics != norms.STORED))
         if fixed and (result := self.compiled(images, weights, stage_features=stage_features)):
             self.spend(count * self.forward_flops)
             return result
         half = self._half is not None and (low_precision or self._always_half)
 
         def run(inputs: Sequence[Tensor]) -> Pass:
-            return backend(inputs[0], dict(zip(weights, inputs[1:], strict=True)), statistics, stage_features)
+            return backend(inputs[0], dict(zip(weights, inputs[1:], strict=True)), statistics, stage_features, addition)
 
-        kind, inputs = (*weights, statistics, stage_features, half, self.classes), [images, *weights.values()]
+        kind, inputs = (*weights, statistics, addition, stage_features, half, self.classes), [images, *weights.values()]
         precision = torch.autocast(self.device.type, self._half, half, cache_enabled=False)
         with self._backend() as backend, torch.set_grad_enabled(grad), precision:
             # Tracked statistics are written in place, and a graph would write to its own copy.
             result = run(inputs) if statistics.track or statistics.own else Pass(*self.graphs(kind, run, inputs))
-        self.spend(count * self.forward_flops)
+        self.spend(count * self.forward_flops_with(addition))
         if result.features.requires_grad:
             given = {INPUT: images, **weights}
-            cost = count * self.backward_flops([name for name, value in given.items() if value.requires_grad])
+            cost = count * self.backward_flops([name for name, value in given.items() if value.requires_grad], addition)
             reached = (result.logits, result.features)
             torch.autograd.graph.register_multi_grad_hook(reached, lambda _: self.spend(cost), mode="any")
         return result
@@ -116,24 +118,28 @@ class Backbone(Network):
     @cached_property
     def forward_flops(self) -> int:
         """For one frame."""
-        return self._count({}) + self.opaque_flops
+        return self.forward_flops_with(NOTHING)
 
-    def backward_flops(self, trained: Sequence[str]) -> int:
+    def forward_flops_with(self, addition: Addition) -> int:
+        return self._count(frozenset(), addition) + self.opaque_flops
+
+    def backward_flops(self, trained: Sequence[str], addition: Addition = NOTHING) -> int:
         """For one frame, with gradients for the `trained` parameters, which may include the `INPUT`."""
-        key = frozenset(trained)
-        if key and key not in self._backward_flops:
-            weights = {name: self.source[name].detach().requires_grad_() for name in key - {INPUT}}
-            self._backward_flops[key] = self._count(weights, to_input=INPUT in key) - self.forward_flops
-        return self._backward_flops.get(key, 0)
+        return self._count(frozenset(trained), addition) - self._count(frozenset(), addition)
 
-    def _count(self, weights: Weights, *, to_input: bool = False) -> int:
+    def _count(self, trained: frozenset[str], addition: Addition) -> int:
         def run() -> None:
-            logits = backend(self._blank().requires_grad_(to_input), weights, norms.STORED, stage_features=False).logits
-            if logits.requires_grad:
-                logits.sum().backward()
+            seen = backend(self._blank().requires_grad_(INPUT in trained), weights, norms.STORED, False, addition)
+            if seen.logits.requires_grad:
+                (seen.logits.sum() + seen.stage_features.sum()).backward()
 
-        with self._backend() as backend, backend.countable(), torch.enable_grad():
-            return count_flops(run)
+        if (trained, addition) not in self._counted:
+            weights = addition.fresh(self, torch.Generator())
+            known = self.source | weights
+            weights |= {name: known[name].detach().requires_grad_() for name in trained & known.keys()}
+            with self._backend() as backend, backend.countable(), torch.enable_grad():
+                self._counted[trained, addition] = count_flops(run)
+        return self._counted[trained, addition]
 
     def _new_backend(self) -> Eager:
         return Eager(self, gradient_type=self._half or torch.float32)

@@ -1,8 +1,9 @@
 """Running a network in PyTorch, with any weights standing in for its own."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ottad.backends import vit
+from ottad.backends.addition import NOTHING, Addition
 from ottad.backends.batch_norms import BatchNorms
 from ottad.backends.folding import Folding
 from ottad.backends.kernels import Kernels
@@ -20,7 +22,7 @@ from ottad.model.network import Network, classifier
 class Pass(NamedTuple):
     logits: Tensor  # (B, classes)
     features: Tensor  # (B, width): what the classifier reads
-    stage_features: Tensor  # (B, sum of widths): each stage's normalised summary, if asked for
+    stage_features: Tensor  # (B, sum of widths): each stage's normalised summary if asked, or an addition's report
 
 
 class Eager:
@@ -40,20 +42,30 @@ class Eager:
         self._norms = BatchNorms(net, self._folding.absorbs)
         packs = runtime.has_avx512(network.device) and network.memory_format == torch.channels_last and not plain
         self._kernels = Kernels(net, enabled=packs, gradient_type=gradient_type)
-        vit.shorten(net, self._kernels)
+        self._addition = NOTHING
+        vit.shorten(net, self._kernels, lambda: 1 + self._addition.tokens)
         if self._kernels.enabled and network.statistic_names:
             sample = torch.rand(1, 3, network.input.height, network.input.width, generator=torch.Generator())
             self._folding.prepare(net, lambda: net(network.normalise(sample)))
 
     def __call__(
-        self, images: Tensor, weights: Mapping[str, Tensor], statistics: norms.Statistics, stage_features: bool
+        self,
+        images: Tensor,
+        weights: Mapping[str, Tensor],
+        statistics: norms.Statistics,
+        stage_features: bool,
+        addition: Addition = NOTHING,
     ) -> Pass:
         """Under the caller's gradient mode and precision."""
         plain = not (weights or statistics.mix or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        self._folding.active, self._norms.statistics = plain, statistics
+        self._folding.active, self._norms.statistics, self._addition = plain, statistics, addition
         read: list[Tensor] = []
         summaries: list[Tensor] = []
+        report: list[Tensor] = []
         with self._standing_in(weights), ExitStack() as hooks:
+            for name, added in addition.hooks(weights, report).items():
+                hook = self.net.get_submodule(name).register_forward_hook(partial(_on_first_input, added))
+                hooks.enter_context(hook)
             hooks.enter_context(self._classifier.register_forward_pre_hook(lambda _, given: read.append(given[0])))
             for stage in self._stages if stage_features else ():
                 hook = stage.register_forward_hook(lambda _, __, output: summaries.append(self._summary(output)))
@@ -62,8 +74,8 @@ class Eager:
         # A graph with a fixed batch size runs piece by piece.
         features = self._pool((read[0] if len(read) == 1 else torch.cat(read)[: len(images)]).float())
         # Some networks name no stages, and some fold a frame's patches into the batch.
-        summaries = [each for each in summaries if len(each) == len(images)]
-        stages = torch.cat(summaries or [self._summary(features)], 1) if stage_features else logits[:, :0]
+        summaries = [each.float() for each in (summaries if stage_features else report) if len(each) == len(images)]
+        stages = torch.cat(summaries or [self._summary(features) if stage_features else logits[:, :0]], 1)
         return Pass(self._network.by_class(logits), features, stages)
 
     @contextmanager
@@ -94,7 +106,7 @@ class Eager:
     @contextmanager
     def _standing_in(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         def install(values: Mapping[str, Tensor]) -> None:
-            for name in weights:
+            for name in weights.keys() & self._slots.keys():
                 table, leaf = self._slots[name]
                 table[leaf] = values[name]
 
@@ -103,3 +115,7 @@ class Eager:
             yield
         finally:
             install(self._network.source)
+
+
+def _on_first_input(hook: Callable[..., Tensor | None], _: nn.Module, given: tuple[Tensor], output: Tensor) -> Any:
+    return hook(given[0], output)

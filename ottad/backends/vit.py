@@ -1,5 +1,6 @@
 """Shortcuts through timm's vision transformer that leave its output as it is."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,18 +13,22 @@ from torch.nn import functional
 from ottad.backends.kernels import Kernels, compute_type
 
 
-def shorten(net: Any, kernels: Kernels) -> None:
-    """A head that reads the class token alone needs nothing else from the last block."""
+def reads_class_token(net: Any) -> bool:
+    return type(net) is VisionTransformer and net.global_pool == "token" and net.attn_pool is None
+
+
+def shorten(net: Any, kernels: Kernels, tokens_read: Callable[[], int]) -> None:
+    """With a head that reads the class token alone, the last block gives only the first `tokens_read`."""
     if type(net) is not VisionTransformer:
         return
-    class_token_only = net.global_pool == "token" and net.attn_pool is None
     for block in net.blocks:
         if type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None:
-            queries = 1 if class_token_only and block is net.blocks[-1] else None
-            block.forward = partial(_block, block, kernels, queries)
+            last = reads_class_token(net) and block is net.blocks[-1]
+            block.forward = partial(_block, block, kernels, tokens_read if last else None)
 
 
-def _block(block: Any, kernels: Kernels, queries: int | None, x: Tensor) -> Tensor:
+def _block(block: Any, kernels: Kernels, tokens_read: Callable[[], int] | None, x: Tensor) -> Tensor:
+    queries = tokens_read() if tokens_read else None
     x = x[:, :queries] + block.ls1(_attention(block.attn, kernels, block.norm1(x), queries))
     return x + block.ls2(_mlp(block.mlp, kernels, block.norm2(x)))
 

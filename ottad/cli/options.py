@@ -34,6 +34,11 @@ class Settings:
         return Settings(self.file, self.overrides | {k: v for k, v in overrides.items() if v not in (None, [])})
 
 
+def items(values: list[str]) -> list[str]:
+    """Of a flag that is repeatable, and takes commas."""
+    return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the config flags, and passes them on as `settings`."""
 

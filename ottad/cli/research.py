@@ -1,6 +1,7 @@
 """Commands that compare methods on recorded streams."""
 
 import inspect
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -16,14 +17,11 @@ from ottad.cli.options import (
     Settings,
     check_not_read,
     check_writable,
+    items,
     printable_lines,
     with_settings,
 )
 from ottad.errors import UsageError
-
-
-def _items(values: list[str]) -> list[str]:
-    return [item.strip() for value in values for item in value.split(",") if item.strip()]
 
 
 def _with_stream(command: Callable[..., None]) -> Callable[..., None]:
@@ -44,7 +42,7 @@ def _with_stream(command: Callable[..., None]) -> Callable[..., None]:
     def wrapped(settings: Settings, seed: int | None, **rest: Any) -> None:
         plain = ("protocol", "fps", "source", "precut", "spans", "loops", "severity", "limit")
         flags = {f"replay.{name}": rest.pop(name) for name in plain}
-        flags |= {f"replay.{name}": _items(rest.pop(name)) for name in ("corrupt", "domains")}
+        flags |= {f"replay.{name}": items(rest.pop(name)) for name in ("corrupt", "domains")}
         command(settings=settings.plus(flags | {"adapt.seed": seed}), **rest)
 
     return wrapped
@@ -89,6 +87,7 @@ def replay(settings: Settings, data: Path, summary: Path | None, predictions: Pa
 @click.option("--methods", "names", multiple=True, metavar="NAMES", help="With commas, or all.")
 @click.option("--seeds", multiple=True, metavar="SEEDS", help="With commas.")
 @click.option("--vary", multiple=True, metavar="KEY=A,B", help="Try each value of a dotted key. Repeatable.")
+@click.option("--keep-weights", is_flag=True, default=None, help="Keep each run's adapted weights, for export.")
 @click.option("--jobs", type=click.IntRange(1), default=1, show_default=True, help="Local processes.")
 @click.option("--cluster", metavar="ADDRESS", help="A Dask scheduler to run on instead.")
 def sweep(
@@ -97,20 +96,26 @@ def sweep(
     """Replay DATA for many methods, seeds and settings."""
     from ottad.config.loader import parse_overrides
 
+    settings = settings.plus({"sweep.keep_weights": where.pop("keep_weights")})
     settings.load()
     from ottad import methods
     from ottad.replay import report, scores
     from ottad.replay.sweep import expand, sweep
 
-    grid: dict[str, list[Any]] = {"adapt.method": methods.names() if _items(names) == ["all"] else _items(names)}
-    grid |= {"adapt.seed": _items(seeds)}
+    every = items(names) == ["all"]
+    grid: dict[str, list[Any]] = {"adapt.method": methods.names() if every else items(names)}
+    grid |= {"adapt.seed": items(seeds)}
     grid |= parse_overrides(text.replace("=", "=[", 1) + "]" for text in vary)
     grid = {key: values for key, values in grid.items() if values}
     runs = expand(data, settings.file, settings.overrides, grid, out)
-    results = sweep(runs, out, **where)
+    done = sweep(runs, out, only_suited=every, **where)
+    results = [result for _, result in done]
     (out / "report.html").write_text(report.render(results, data.name), encoding="utf-8")
     (out / "results.jsonl").write_text("".join(r.model_dump_json() + "\n" for r in results), encoding="utf-8")
     click.echo(printable_lines(scores.comparison(results)))
+    for run, _ in done:
+        if kept := run.kept_config(out):
+            click.echo(printable_lines(f"{run.name}: ottad export FOLDER --config {shlex.quote(str(kept))}"))
 
 
 @click.command("methods")
@@ -132,21 +137,13 @@ def list_methods(name: str | None) -> None:
             tabulate([(key, value) for key, (_, value) in method.options().items()], ["adapt.options", "default"])
         )
         return
-    import timm
+    from ottad.catalogue import catalogue
 
-    from ottad.backends.backbone import Backbone
-    from ottad.config.schema import AdaptConfig, BudgetConfig, ModelConfig
-
-    model, rows, frames = Backbone(timm.create_model(SMALL_MODEL), ModelConfig(device="cpu")), [], 64
-    for each in methods.names():
-        adapter = methods.find(each)(model, AdaptConfig(method=each))
-        cost = adapter.flops(frames, learn=True) / (frames * model.forward_flops)
-        added = "patches" if adapter.through_input else "heads"
-        trains = added if adapter.descent.parameters and not adapter.student.trained else adapter.trains
-        paper = adapter.paper + " (approximation)" * adapter.approximate
-        rows.append([each, paper, trains, BudgetConfig().compute_ratio if adapter.keeps_ratio else cost])
-    click.echo(tabulate(rows, ["method", "paper", "trains", "cost"], floatfmt=".2f"))
+    rows = catalogue(SMALL_MODEL, "resnet18")
+    click.echo(tabulate(rows, ["method", "paper", "needs", "trains", "cost"], floatfmt=".2f", missingval="-"))
     click.echo(
-        "\nCost: counted FLOPs over plain inference on ViT-Ti/16, with an update on every batch and every frame kept.\n"
-        "The CoTTA and PETAL forms add their views while the source is unsure. `low`: norm layers but the last quarter."
+        "\nCost: counted FLOPs over plain inference on ViT-Ti/16, or on ResNet-18 for a method that needs a CNN,\n"
+        "with an update on every batch and every frame kept. The CoTTA and PETAL forms add their views while the\n"
+        "source is unsure. `tpt` costs its views, and CLIP's text encoder about three times for each class.\n"
+        "`low`: norm layers but the last quarter. `body`: all but the head. `added`: the method's own parameters."
     )

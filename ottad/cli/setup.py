@@ -12,6 +12,7 @@ from ottad.cli.options import (
     Settings,
     check_not_read,
     check_writable,
+    items,
     printable_lines,
     with_settings,
     with_sources,
@@ -68,7 +69,8 @@ def train(settings: Settings, folders: list[Path], out: Path, base: str, source:
 @with_settings
 @click.option("--source", metavar="NAME", help="Cut frames as this source of the config, or SOURCE/REGION, does.")
 @click.option("--precut", is_flag=True, help="The images are rotated and cropped already.")
-def calibrate(settings: Settings, place: Path, out: Path, source: str | None, precut: bool) -> None:
+@click.option("--methods", "names", multiple=True, metavar="NAMES", help="Warm these up too, with commas.")
+def calibrate(settings: Settings, place: Path, out: Path, source: str | None, precut: bool, names: list[str]) -> None:
     """Record good conditions from the unlabelled images or video in DIR."""
     from ottad.config.feeds import Setup, choose_feed
 
@@ -76,6 +78,7 @@ def calibrate(settings: Settings, place: Path, out: Path, source: str | None, pr
     check_writable(out)
     feed = choose_feed(config, source, precut=precut)
     from ottad.calibrate import calibrate, describe
+    from ottad.config.schema import AdaptConfig
     from ottad.engine import open_model
     from ottad.files import write_atomically
     from ottad.model.loading import model_files
@@ -84,11 +87,14 @@ def calibrate(settings: Settings, place: Path, out: Path, source: str | None, pr
     pictures = inputs.media_under(place) if place.is_dir() else [place]
     check_not_read([out], chain(filter(None, [settings.file]), model_files(feed.config.model), pictures))
     model = open_model(feed.config)
-    calibration = calibrate(model, place, feed)
+    users = {name: AdaptConfig(method=name) for name in items(names)} | {config.adapt.method: config.adapt}
+    calibration = calibrate(model, place, feed, [*users.values()])
     write_atomically(out, calibration.to_bytes(model), private=True)
     key = "`adapt.calibration`" if feed.setup == Setup.of(config) else "the source's or region's `calibration`"
     click.echo(f"wrote {out}, from {int(calibration.scenes)} different scenes; set {key} to it")
     click.echo(printable_lines(describe(calibration, model)))
+    if calibration.warmed:
+        click.echo(f"It also holds a warm-up for {', '.join(calibration.warmed)}.")
 
 
 @click.command()

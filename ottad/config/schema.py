@@ -116,7 +116,7 @@ class AdaptConfig(Section):
     lr: Positive | None = key(None, "Used as given. Default: the method's, scaled to the batch.")
     optimizer: Literal["sgd", "adam"] | None = key(None, "Default: the method's.")
     trainable: Literal["norm", "all"] | None = key(None, "Default: the method's.")
-    calibration: File | None = key(None, "From `ottad calibrate`, for `auto`. Default: the one in the model's folder.")
+    calibration: File | None = key(None, "From `ottad calibrate`. Default: the one in the model's folder.")
     options: dict[str, Any] = key(dict, "The method's own options: see `ottad methods NAME`.")
     per_source: bool = key(True, "`false` makes all sources share one adapted state.")
     seed: Whole = key(0, "Seeds augmentation and replay's order.", lt=2**32)
@@ -225,6 +225,7 @@ class ReplayConfig(Section):
 class SweepConfig(Section):
     runs: list[dict[str, Any]] = key(list, "Each run's dotted keys and values.")
     grid: dict[str, list[Any]] = key(dict, "Dotted keys with lists of values. Every run is crossed with each.")
+    keep_weights: bool = key(False, "Keep each run's last state, with a config that `ottad export` takes.")
 
 
 class Config(Section):

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from ottad import methods
 from ottad.adapt.state import Tree
 from ottad.backends.backbone import Backbone
 from ottad.config.schema import AdaptConfig
@@ -28,7 +29,7 @@ class UnusableStateError(Exception):
 def owner(model: Backbone, adapt: AdaptConfig) -> dict[str, str]:
     """What a state is only good for."""
     settings = adapt.model_dump(mode="json", include={"lr", "optimizer", "trainable", "options"}, exclude_defaults=True)
-    if adapt.calibration and adapt.method == "auto":
+    if adapt.calibration and methods.find(adapt.method).calibrated:
         settings["calibration"] = hashlib.sha256(adapt.calibration.read_bytes()).hexdigest()[:16]
     return {"model": model.fingerprint, "method": adapt.method, "settings": json.dumps(settings, sort_keys=True)}
 
@@ -43,6 +44,9 @@ class Store:
         return self._folder / f"{name}.safetensors"
 
     def save(self, name: str, state: Tree) -> None:
+        write_atomically(self.path(name), self.to_bytes(state))
+
+    def to_bytes(self, state: Tree) -> bytes:
         leaves: dict[str, Tensor] = {}
 
         def take_out(tensor: Tensor) -> dict[str, str]:
@@ -53,7 +57,7 @@ class Store:
         header = {"format": FORMAT, "version": VERSION, "tree": tree, "sha256": _digest(tree, leaves), **self._owner}
         if self._camera:
             header["camera"] = self._camera
-        write_atomically(self.path(name), save(leaves, header))
+        return save(leaves, header)
 
     def load(self, name: str) -> Tree | None:
         """None if nothing was saved."""

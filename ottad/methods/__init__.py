@@ -8,6 +8,7 @@ from ottad.errors import UsageError, suggest
 from ottad.methods import (
     adacontrast,
     baselines,
+    branching,
     conjugate,
     consistency,
     cotta,
@@ -15,7 +16,9 @@ from ottad.methods import (
     deyo,
     eta,
     labelling,
+    matching,
     memo,
+    prompting,
     prototypes,
     renormalising,
     reservoirs,
@@ -23,6 +26,7 @@ from ottad.methods import (
     rotta,
     sar,
     statistics_only,
+    tesla,
 )
 
 BUILT_IN: dict[str, type[Adapter]] = {
@@ -71,8 +75,15 @@ BUILT_IN: dict[str, type[Adapter]] = {
     "ttpr": consistency.Ttpr,
     "tipi": consistency.Tipi,
     "spa": consistency.Spa,
+    "tesla": tesla.Tesla,
+    "cfa": matching.Cfa,
+    "foa": prompting.Foa,
+    "dept": prompting.Dept,
     "slr": decorating.Slr,
     "dn": decorating.Dn,
+    "vida": branching.Vida,
+    "ecotta": branching.Ecotta,
+    "tpt": prompting.Tpt,
 }
 
 

@@ -13,13 +13,31 @@ from ottad.config.schema import Count, Switch, Whole
 from ottad.model.norms import Statistics
 
 
-class Contrastive(Taught):
-    """Two strong views of a frame (cropped if `crop`) attract, and repel a `queue` of other classes' keys."""
+class Paired(Taught):
+    """The student and the teacher each see a strong view of a frame, cropped if `crop`."""
 
-    trains = "all"
     student_answers = True
     queue: Count = 16_384
     crop: Switch = False
+
+    def pair(self, x: Tensor) -> tuple[Pass, Pass]:
+        first, second = (augment.contrastive(x, self.random, crop=self.crop) for _ in range(2))
+        student = self.student(first, self.statistics, grad=True)
+        self.teacher.follow(self.student, len(x))
+        return student, self.teacher(second, self.statistics)
+
+    def agreement(self, student: Pass, teacher: Pass, labels: Tensor) -> Tensor:
+        """The loss between the two."""
+        raise NotImplementedError
+
+    def remember(self, teacher: Pass, labels: Tensor) -> None:
+        """Once it has learnt from a pair."""
+
+
+class Contrastive(Paired):
+    """The two views attract, and repel a `queue` of other classes' keys."""
+
+    trains = "all"
 
     def setup(self) -> None:
         super().setup()
@@ -28,15 +46,13 @@ class Contrastive(Taught):
         self.keys = Fifo(self.queue)
         self.keys.push(keys.to(self.model.device), labels.to(self.model.device))
 
-    def contrast(self, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss, the student's logits on its view, and the teacher's keys."""
-        first, second = (augment.contrastive(x, self.random, crop=self.crop) for _ in range(2))
-        student = self.student(first, self.statistics, grad=True)
-        self.teacher.follow(self.student, len(x))
-        keys = functional.normalize(self.teacher(second, self.statistics).features)
+    def agreement(self, student: Pass, teacher: Pass, labels: Tensor) -> Tensor:
+        query, key = (functional.normalize(seen.features) for seen in (student, teacher))
         queued, queued_labels = self.keys.columns
-        query = functional.normalize(student.features)
-        return losses.contrastive(query, keys, queued, labels[:, None] != queued_labels).mean(), student.logits, keys
+        return losses.contrastive(query, key, queued, labels[:, None] != queued_labels).mean()
+
+    def remember(self, teacher: Pass, labels: Tensor) -> None:
+        self.keys.push(functional.normalize(teacher.features), labels)
 
 
 class IContrastive(Intransigent, Contrastive):
@@ -48,17 +64,14 @@ class IContrastive(Intransigent, Contrastive):
     def step(self, x: Tensor, learn: bool) -> Steps:
         yield Output(self.logits(x))
         labels = self.logits(augment.flip(x, self.random)).argmax(1)
-        loss, _, keys = self.contrast(x, labels)
-        if self.descend(loss, len(x)):
-            self.keys.push(keys, labels)
+        student, teacher = self.pair(x)
+        if self.descend(self.agreement(student, teacher, labels), len(x)):
+            self.remember(teacher, labels)
 
 
-class AdaContrast(Contrastive):
-    """Self-training on labels that `neighbours` vote on after `warm_up` frames, plus contrast and diversity."""
+class Voting(Paired):
+    """Self-training on varied labels, which `neighbours` among the last `queue` frames vote on after `warm_up`."""
 
-    paper = "Chen et al. 2022"
-    lr, weight_decay = 2e-4, 1e-4
-    statistics = Statistics(mix=1.0, track=0.1)
     neighbours: Count = 10
     warm_up: Whole = 1024
 
@@ -79,12 +92,10 @@ class AdaContrast(Contrastive):
 
     def learn(self, x: Tensor, weak: Tensor) -> None:
         labels = self.vote(self.student(weak, self.statistics))
-        loss, logits, keys = self.contrast(x, labels)
-        loss = loss + functional.cross_entropy(logits, labels)
-        if len(labels.unique()) > 1:  # on one class, the diversity term would only maximise entropy
-            loss = loss - losses.marginal_entropy(logits)
-        if self.descend(loss, len(x)):
-            self.keys.push(keys, labels)
+        student, teacher = self.pair(x)
+        loss = functional.cross_entropy(student.logits, labels) + losses.sameness(student.logits, labels)
+        if self.descend(loss + self.agreement(student, teacher, labels), len(x)):
+            self.remember(teacher, labels)
             taught = self.teacher(weak, self.statistics)
             self.bank.push(functional.normalize(taught.features), taught.logits.softmax(1))
 
@@ -93,6 +104,14 @@ class AdaContrast(Contrastive):
             return seen.logits.argmax(1)
         features, probabilities = self.bank.columns
         return probabilities[nearest(seen.features, features, self.neighbours)].mean(1).argmax(1)
+
+
+class AdaContrast(Voting, Contrastive):
+    """Voted labels, plus contrast."""
+
+    paper = "Chen et al. 2022"
+    lr, weight_decay = 2e-4, 1e-4
+    statistics = Statistics(mix=1.0, track=0.1)
 
 
 class IAdaContrast(Intransigent, AdaContrast):

@@ -14,7 +14,7 @@ from ottad.model.norms import BATCH, STORED, Statistics
 
 _TRACKING = Statistics(mix=1, track=0.1)
 _PATCH = 16
-_PROJECTOR_RATE, _NOISE_RATE = 5, -100  # times the norm layers'. The noise climbs the loss.
+_RATES = 5, -100  # the projector's and the noise's, over the norm layers'. The noise climbs the loss.
 
 
 class Ttpr(Adapter):
@@ -73,7 +73,7 @@ class Spa(Adapter):
         grid = math.ceil(spec.height / _PATCH), math.ceil(spec.width / _PATCH)
         self.projector = torch.eye(self.plain_head()[0].shape[1], device=device).requires_grad_()
         self.roots = torch.full((1, 1, *grid), self.noise**0.5, device=device).requires_grad_()  # of each patch's noise
-        self.descent = self.new_descent([*self.student.parameters, self.projector, self.roots])
+        self.descent = self.new_descent([*self.student.parameters, self.projector, self.roots], _RATES)
 
     def cost(self, n: int) -> Cost:
         return Cost(n, forward=2 * n, backward=2 * n)
@@ -85,9 +85,7 @@ class Spa(Adapter):
         noisy = x.lerp(torch.randn(x.shape, generator=self.random).to(x.device) / 2 + 0.5, shares).clamp(0, 1)
         masked = augment.without_some_low_frequencies(x, self.random, self.masked)
         means = [losses.mean() for view in (masked, noisy) if len(losses := self.losses(view, plain))]
-        if means and self.descent.gradients(torch.stack(means).sum()):
-            torch._foreach_mul_(self.descent.grads[-2:], [_PROJECTOR_RATE, _NOISE_RATE])
-            self.updates += self.descent.step(len(x))
+        if means and self.descend(torch.stack(means).sum(), len(x)):
             self.roots.data.mul_((self.noise / (self.roots.data.square().mean() + 1e-12)).sqrt()).clamp_(-1, 1)
 
     def losses(self, view: Tensor, plain: Tensor) -> Tensor:

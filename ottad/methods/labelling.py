@@ -7,7 +7,7 @@ from torch.nn import functional
 from ottad.adapt import augment
 from ottad.adapt.adapter import Adapter, Cost, Output, Steps
 from ottad.adapt.anchors import restore_at_random
-from ottad.adapt.losses import cross_entropy, entropy, marginal_entropy, mean_prediction
+from ottad.adapt.losses import cross_entropy, entropy, mean_prediction, sameness
 from ottad.adapt.memory import Fifo, Supports, nearest
 from ottad.config.schema import Count, Fraction, NonNegative
 from ottad.model.norms import STORED
@@ -71,8 +71,7 @@ class Musla(Adapter):
     def step(self, x: Tensor, learn: bool) -> Steps:
         if learn:
             logits = self.classify(x, grad=True)
-            several = len(logits.argmax(1).unique()) > 1
-            self.descend(entropy(logits).mean() - several * marginal_entropy(logits), len(x))
+            self.descend(entropy(logits).mean() + sameness(logits, logits.argmax(1)), len(x))
         logits = self.classify(x, grad=False)
         yield Output(logits)
         loss = functional.cross_entropy(logits, logits.argmax(1), label_smoothing=self.smoothing)

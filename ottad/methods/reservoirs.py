@@ -6,39 +6,34 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ottad.adapt.adapter import Adapter, Cost, Output, Steps
+from ottad.adapt.adapter import Cost, Output, Steps
 from ottad.adapt.losses import entropy
 from ottad.adapt.memory import Reservoir
-from ottad.config.schema import Count, Fraction, Positive, Switch
+from ottad.adapt.rehearsing import FromStore
+from ottad.config.schema import Fraction, Positive, Switch
 from ottad.model.moments import Moments, normalised
 from ottad.model.norms import STORED, Statistics
 
 
-class Storing(Adapter):
-    """It learns every `memory` frames, from a store of that many, which moves BatchNorm's statistics by `track`."""
+class Storing(FromStore):
+    """The store keeps classes even, and each pass over it moves BatchNorm's statistics by `track`."""
 
-    optimizer, lr_batch = "adam", None
-    memory: Count = 64
     track: Fraction = 0.01
-    passes, frames = 1, 0
+    passes = 1
 
     def setup(self) -> None:
         self.store = Reservoir(self.memory, self.model.classes)
 
     def cost(self, n: int) -> Cost:
-        trained = -(-n // self.memory) * self.memory * self.passes
+        trained = self.most_rehearsed(n) * self.passes
         return Cost(n, trained, trained, graph=self.memory)
-
-    def reserved_bytes(self) -> int:
-        return self.memory * 3 * self.model.input.height * self.model.input.width
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         logits = self.student(x, self.normalising(STORED)).logits
         yield Output(logits)
         for frame, score, label in zip(x, *(each.tolist() for each in logits.softmax(1).max(1)), strict=True):
             self.offer(frame, score, label)
-            self.frames += 1
-            if self.frames % self.memory == 0 and self.store.frames:
+            if self.is_due() and self.store.frames:
                 self.rehearse(self.store.images())
 
     def normalising(self, statistics: Statistics) -> Statistics:

@@ -6,30 +6,25 @@ from ottad.adapt import augment
 from ottad.adapt.adapter import Cost, Output, Steps
 from ottad.adapt.losses import cross_entropy
 from ottad.adapt.memory import BalancedMemory
+from ottad.adapt.rehearsing import FromStore
 from ottad.adapt.taught import Intransigent, Taught
-from ottad.config.schema import Count
 from ottad.model.norms import Statistics
 
 
-class Rotta(Taught):
-    """Every `memory` frames, train on a class-balanced store of that many, with slowly moving BatchNorm statistics."""
+class Rotta(FromStore, Taught):
+    """The store keeps classes even, and fresh and sure frames. BatchNorm's statistics move slowly."""
 
     paper = "Yuan et al. 2023"
-    optimizer, lr, lr_batch = "adam", 1e-3, None
+    lr = 1e-3
     statistics = Statistics(mix=0.05, track=0.05)
-    memory: Count = 64
-    frames = 0
 
     def setup(self) -> None:
         super().setup()
         self.store = BalancedMemory(self.memory, self.model.classes)
 
     def cost(self, n: int) -> Cost:
-        trained = -(-n // self.memory) * self.memory
+        trained = self.most_rehearsed(n)
         return Cost(n, 2 * trained + n * self.student_answers, trained, graph=self.memory)
-
-    def reserved_bytes(self) -> int:
-        return self.memory * 3 * self.model.input.height * self.model.input.width
 
     def step(self, x: Tensor, learn: bool) -> Steps:
         logits = self.answering(x).logits
@@ -37,8 +32,7 @@ class Rotta(Taught):
         taught = self.teacher(x).logits if self.student_answers else logits
         for frame, answer in zip(x.split(1), taught.split(1), strict=True):
             self.store.offer(frame, answer)
-            self.frames += 1
-            if self.frames % self.memory == 0 and self.store.frames:
+            if self.is_due() and self.store.frames:
                 self.rehearse(*self.store.sample())
 
     def rehearse(self, x: Tensor, weights: Tensor) -> None:

@@ -20,7 +20,7 @@ IMAGENET = "imagenet"
 def class_names(net: Any, file: Path | None = None) -> list[list[str]]:
     """For each class, the name to publish, then the others that it answers to."""
     outputs = net.num_classes
-    asked = file is not None and file.name == IMAGENET and not file.exists()
+    asked = _asks_for_imagenet(file)
     if file and not asked:
         return [[name] for name in read_labels(file, outputs)]
     about = {} if asked else getattr(net, "pretrained_cfg", {})
@@ -40,6 +40,18 @@ def class_names(net: Any, file: Path | None = None) -> list[list[str]]:
     return [[str(index)] for index in range(max(outputs, 2))]
 
 
+def open_vocabulary(file: Path) -> list[str]:
+    """For a model that takes any number of classes."""
+    names = [each[0] for each in _imagenet_names(1000)] if _asks_for_imagenet(file) else read_labels(file, None)
+    if len(names) < 2:
+        raise UsageError(f"{file} should name at least two classes")
+    return names
+
+
+def _asks_for_imagenet(file: Path | None) -> bool:
+    return file is not None and file.name == IMAGENET and not file.exists()
+
+
 def _imagenet_names(outputs: int) -> list[list[str]]:
     """Empty unless some ImageNet has as many classes. Each one's id comes last."""
     if not (subset := infer_imagenet_subset({"num_classes": outputs})):
@@ -49,7 +61,7 @@ def _imagenet_names(outputs: int) -> list[list[str]]:
     return [[*text.split(", "), text, wnid] for text, wnid in zip(full, info.label_names(), strict=True)]
 
 
-def read_labels(path: Path, classes: int) -> list[str]:
+def read_labels(path: Path, classes: int | None) -> list[str]:
     text = tables.read_text(path, limit_mb=8)
     if path.suffix.lower() == ".json":
         try:
@@ -60,7 +72,7 @@ def read_labels(path: Path, classes: int) -> list[str]:
         names = _in_order(yaml_text.parse(text, str(path)), path)
     else:
         names = _from_lines(text, path, classes)
-    return _counted(names, classes, path)
+    return _counted(names, classes, path) if classes else names
 
 
 def _counted(names: list[str], classes: int, origin: object) -> list[str]:
@@ -115,12 +127,12 @@ def _index_and_name(rows: Iterable[tuple[int, list[str]]]) -> Iterator[list[str]
         yield [cells[columns[0]].removesuffix(".0"), cells[columns[1]]] if columns else row
 
 
-def _from_lines(text: str, path: Path, classes: int) -> list[str]:
+def _from_lines(text: str, path: Path, classes: int | None) -> list[str]:
     """Only numbered rows may have a title or header above them: elsewhere, dropping a row could shift labels."""
     lines = [line.strip() for line in text.splitlines() if line.strip(tables.DELIMITERS + " ")]
     for delimiter in tables.DELIMITERS:
         table = [[cell for cell in row if cell] for row in _index_and_name(tables.rows(text, delimiter, path))]
-        if len(table) == 1 and len(table[0]) == max(classes, 2):
+        if len(table) == 1 and len(table[0]) == max(classes or len(table[0]), 2):
             return table[0]
         pairs = [(row[0], row[1]) for row in table if len(row) == 2 and any(cell.isdecimal() for cell in row)]
         if len(pairs) >= max(2, len(table) - 3):

@@ -9,7 +9,14 @@ from huggingface_hub.errors import HFValidationError
 
 from ottad.config.model import GRAPH_SUFFIXES, ModelConfig
 from ottad.errors import OttadError, UsageError
-from ottad.model.formats import onnx_files, pt2_files, timm_models, torchvision_models, transformers_models
+from ottad.model.formats import (
+    descriptions,
+    onnx_files,
+    pt2_files,
+    timm_models,
+    torchvision_models,
+    transformers_models,
+)
 
 CALIBRATION = "ottad.calibration"
 """In a folder from `ottad train`."""
@@ -69,4 +76,6 @@ def model_files(config: ModelConfig) -> list[Path]:
     if place and place.is_dir():
         named = (place / name for name in ("config.json", "preprocessor_config.json", CALIBRATION))
         return [*files, *named, *timm_models.weights_in(place)]
-    return [*files, place] if place else files
+    if place:  # ONNX may keep its weights in a second file
+        return [*files, place, place.with_name(f"{place.name}.data"), *descriptions.files_beside(place)]
+    return files

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-Trainable = Literal["none", "low", "norm", "all"]
+Trainable = Literal["none", "low", "norm", "head", "body", "all"]
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,25 @@ STORED = Statistics()
 BATCH = Statistics(mix=1.0)
 
 
-def trainable_names(net: nn.Module, which: Trainable) -> list[str]:
-    """`low` is the norm layers less a ResNet's last stage, or less the last quarter of them."""
+def trainable_names(net: Any, which: Trainable) -> list[str]:
+    """`low` is the norm layers less a ResNet's last stage, or less the last quarter of them. `body` is all but the
+    `head`.
+    """
     if which in ("none", "all"):
         return [name for name, _ in net.named_parameters() if which == "all"]
-    layers = [(name, module) for name, module in net.named_modules() if _is_norm(module)]
+    if which in ("head", "body"):
+        heads = net.get_classifier()
+        head = set(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters())
+        return [name for name, value in net.named_parameters() if (value in head) == (which == "head")]
+    layers = [*norm_layers(net).items()]
     if which == "low":
         early = [layer for layer in layers if not layer[0].startswith("layer4.")]
         layers = early if hasattr(net, "layer4") else layers[: max(1, len(layers) * 3 // 4)]
     return [name for prefix, module in layers for name, _ in module.named_parameters(prefix, recurse=False)]
+
+
+def norm_layers(net: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in net.named_modules() if _is_norm(module)}
 
 
 def _is_norm(module: nn.Module) -> bool:

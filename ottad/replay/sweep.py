@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from array import array
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
@@ -15,13 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from safetensors.numpy import load, save
 from tqdm import tqdm
 
 from ottad import methods
 from ottad.config.loader import load_config
 from ottad.config.schema import Config
-from ottad.errors import OttadError, UsageError
+from ottad.engine.store import Store, owner
+from ottad.errors import OttadError, UnsuitedError, UsageError
 from ottad.files import stamp, write_atomically
 from ottad.model import runtime
 from ottad.replay.footage import feed_for
@@ -31,6 +34,8 @@ from ottad.replay.scores import Result
 from ottad.replay.scoring import FrozenAnswers
 
 MOST_RUNS = 10_000
+_STATE = "adapted.safetensors"
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class Run:
     def frozen_name(self) -> str:
         return f"frozen-{self._key('model', 'replay')}.safetensors"
 
+    def kept_config(self, out: Path) -> Path | None:
+        """Where the config of its kept weights goes, if they are wanted."""
+        return out / self.result_name.removesuffix(".json") / "ottad.yaml" if self.config.sweep.keep_weights else None
+
 
 def expand(
     data: Path, file: Path | None, overrides: Mapping[str, Any], grid: Mapping[str, list[Any]], out: Path
@@ -82,21 +91,40 @@ def expand(
     return runs
 
 
-def play(run: Run, frozen: bytes | None, threads: int | None) -> tuple[Result, bytes]:
+def play(run: Run, frozen: bytes | None, threads: int | None) -> tuple[Result, bytes, bytes]:
     """What a worker does. Only the data and the model need to be on its own disk."""
     run.config.model.threads = run.config.model.threads or threads
     runtime.release_memory()  # of the run before
     known: FrozenAnswers = {int(part): array("i", tops) for part, tops in (load(frozen) if frozen else {}).items()}
     replay = Replay.open(run.data, run.config, known)
     result = replay.run(progress=False)
-    return result, save({str(part): np.asarray(tops) for part, tops in replay.frozen.items()})
+    adapter, state = replay.engine.adapter, b""
+    if run.config.sweep.keep_weights:
+        state = Store(Path(), owner(adapter.model, adapter.config)).to_bytes(adapter.state_dict())
+    return result, save({str(part): np.asarray(tops) for part, tops in replay.frozen.items()}), state
 
 
-def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = None) -> list[Result]:
-    """The first run on each model and stream also makes the frozen comparison, and the others reuse it."""
+def _keep(run: Run, file: Path, state: bytes) -> None:
+    """As a daemon would have left it, with only the model's and the method's settings."""
+    config = feed_for(run.config).config
+    settings = config.model_dump(mode="json", include={"model", "adapt"}, exclude_defaults=True)
+    settings["adapt"] = settings.get("adapt", {}) | {"per_source": True}
+    file.parent.mkdir(exist_ok=True)
+    write_atomically(file.with_name(_STATE), state, private=True)  # some methods keep frames
+    write_atomically(file, yaml.safe_dump(settings | {"state": {"dir": "."}}).encode())
+
+
+def sweep(
+    runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = None, only_suited: bool = False
+) -> list[tuple[Run, Result]]:
+    """The first run on each model and stream also makes the frozen comparison, and the others reuse it.
+
+    With `only_suited`, a method that can't work on its model is left out.
+    """
     out.mkdir(parents=True, exist_ok=True)
     names = [(run, out / run.result_name, out / run.frozen_name) for run in runs]
-    todo = list({result: (run, result, frozen) for run, result, frozen in names if not result.exists()}.values())
+    unfinished = (each for each in names if not (each[1].exists() and (each[0].kept_config(out) or each[1]).exists()))
+    todo = list({entry[1]: entry for entry in unfinished}.values())
     first = list({entry[2]: entry for entry in reversed(todo) if not entry[2].exists()}.values())
     threads = None if cluster else max(1, runtime.cores() // jobs)
     failures = []
@@ -109,20 +137,24 @@ def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = No
             futures = {pool.submit(play, entry[0], known.get(entry[2]), threads): entry for entry in wave}
             for future in as_completed(futures):
                 run, result_file, frozen_file = futures[future]
-                if error := future.exception():
-                    if isinstance(error, UsageError):
-                        raise error
-                    failures.append(f"{run.name}: {error!r}")
-                    continue
-                result, frozen = future.result()
-                write_atomically(frozen_file, frozen)
-                write_atomically(result_file, result.model_dump_json(indent=1).encode())
                 bar.update()
+                try:
+                    result, frozen, state = future.result()
+                except UsageError as error:
+                    if not (only_suited and isinstance(error, UnsuitedError)):
+                        raise
+                    log.warning("left out: %s", error)
+                except Exception as error:
+                    failures.append(f"{run.name}: {error!r}")
+                else:
+                    write_atomically(frozen_file, frozen)
+                    write_atomically(result_file, result.model_dump_json(indent=1).encode())
+                    if kept := run.kept_config(out):
+                        _keep(run, kept, state)
     if failures:
         raise OttadError("some runs failed, and the same command will try only those again:\n" + "\n".join(failures))
-    return [
-        Result.model_validate_json(file.read_bytes()).model_copy(update={"name": run.name}) for run, file, _ in names
-    ]
+    done = [(run, Result.model_validate_json(file.read_bytes())) for run, file, _ in names if file.exists()]
+    return [(run, result.model_copy(update={"name": run.name})) for run, result in done]
 
 
 @contextmanager

@@ -4,13 +4,13 @@ import torch
 from torch.nn import functional
 
 from ottad.engine import Engine
-from tools.rig.playing import configured
+from tests.methods.suited import config_for
 
 LR = 0.05
 
 
 def adapter(model, name, lr=LR, **options):
-    return Engine(model, configured(adapt__method=name, adapt__lr=lr, adapt__options=options)).adapter
+    return Engine(model, config_for(model, name, adapt__lr=lr, adapt__options=options)).adapter
 
 
 def step(method, x):

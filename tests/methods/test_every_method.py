@@ -10,9 +10,10 @@ from ottad import methods
 from ottad.adapt.state import tensors
 from ottad.engine import Engine
 from ottad.engine.store import Store
-from tests.support import toy_model
+from ottad.errors import UsageError
+from tests.methods.suited import KINDS, ONLY, PAIRS, config_for, new_model
 from tools.rig.pictures import pictures
-from tools.rig.playing import configured, play
+from tools.rig.playing import play
 
 SMALL = {
     "views": 2,
@@ -26,23 +27,31 @@ SMALL = {
     "accumulate": 8,
     "steps": 2,
     "window": 2,
+    "candidates": 3,
+    "crops": 1,
+    "rank": 4,
 }
 NEVER_LEARN = {"source", "norm", "lame", "auto"}  # `auto` needs a calibration: it has tests of its own
 ONLY_BATCH_NORM = {"dua", "mixnorm"}
-model_with = cache(toy_model)
+model_with = cache(new_model)
 
-pytestmark = pytest.mark.parametrize("name", methods.BUILT_IN)
+each_method = pytest.mark.parametrize("name", methods.BUILT_IN)
+each_model = pytest.mark.parametrize(("name", "kind"), PAIRS)
 
 
-@pytest.fixture(params=["layer", "batch", "group"])
-def model(request):
-    return model_with(request.param)
+@pytest.fixture
+def model(kind):
+    return model_with(kind)
+
+
+def first_kind(name):
+    return ONLY.get(name, KINDS)[0]
 
 
 def engine_for(model, name, watchdog=False, **more):
     options = {key: value for key, value in SMALL.items() if key in methods.find(name).options()}
     options |= {"views": 1} if name == "pad" else {}  # a random network's views seldom agree
-    return Engine(model, configured(adapt__method=name, adapt__options=options, watchdog__enabled=watchdog, **more))
+    return Engine(model, config_for(model, name, adapt__options=options, watchdog__enabled=watchdog, **more))
 
 
 def all_finite(engine):
@@ -57,6 +66,7 @@ def own_output(engine, x):
     return logits
 
 
+@each_model
 def test_learns_within_its_declared_cost_and_leaves_the_source_alone(model, name):
     source = {key: value.clone() for key, value in model.source.items()}
     engine = engine_for(model, name)
@@ -68,6 +78,7 @@ def test_learns_within_its_declared_cost_and_leaves_the_source_alone(model, name
     assert all(torch.equal(value, model.source[key]) for key, value in source.items())
 
 
+@each_model
 def test_batch_of_one(model, name):
     engine = engine_for(model, name)
     for frame in pictures(10):
@@ -76,14 +87,16 @@ def test_batch_of_one(model, name):
     assert all_finite(engine)
 
 
+@each_model
 def test_identical_frames(model, name):
     engine, x = engine_for(model, name), model.to_images(pictures(1) * 8)
     assert all(own_output(engine, x).isfinite().all() for _ in range(3))
     assert all_finite(engine)
 
 
+@each_method
 def test_every_frame_filtered_out(name):
-    model = toy_model()
+    model = new_model(first_kind(name))
     for parameter in model.head():
         parameter.mul_(1e-4)  # so every prediction is nearly uniform
     engine = engine_for(model, name)
@@ -93,6 +106,7 @@ def test_every_frame_filtered_out(name):
         assert engine.adapter.student.distance() == 0 and not engine.adapter.descent.optimizer.state
 
 
+@each_model
 def test_non_finite_input(model, name):
     engine, x = engine_for(model, name), model.to_images(pictures(8))
     x[2, 0, 3, 3], x[5] = math.nan, math.inf
@@ -103,12 +117,14 @@ def test_non_finite_input(model, name):
     assert own_output(engine, model.to_images(pictures(8, seed=1))).isfinite().all()
 
 
+@each_model
 def test_without_leave_to_learn_no_weight_moves(model, name):
     engine = engine_for(model, name)
     play(engine, pictures(16), 8, learn=False)
     assert engine.updates == 0 and engine.adapter.student.distance() == 0
 
 
+@each_model
 def test_save_and_restore_then_identical_output(model, name, tmp_path):
     # Unspent compute is the engine's, not the state's, so both get more than they can use.
     first, second = (engine_for(model, name, budget__compute_ratio=100) for _ in range(2))
@@ -120,6 +136,7 @@ def test_save_and_restore_then_identical_output(model, name, tmp_path):
         assert torch.equal(ours.logits, theirs.logits)
 
 
+@each_model
 def test_rollback_then_source_output_and_no_trace(model, name):
     engine, frames = engine_for(model, name, watchdog=True), pictures(8)
     play(engine, pictures(24, seed=1), 8)
@@ -131,9 +148,16 @@ def test_rollback_then_source_output_and_no_trace(model, name):
     assert len(now) == len(fresh) and all(map(torch.equal, now, fresh))
 
 
+@each_method
 @pytest.mark.parametrize("trainable", ["norm", "all"])
 def test_trainable_can_be_chosen(name, trainable):
-    engine = engine_for(model_with("layer"), name, adapt__trainable=trainable)
+    engine = engine_for(model_with(first_kind(name)), name, adapt__trainable=trainable)
     play(engine, pictures(16), 8)
     trained = engine.adapter.student.trained
-    assert engine.adapter.trains == "none" or any("qkv" in key for key in trained) == (trainable == "all")
+    assert engine.adapter.trains == "none" or ("blocks.0.attn.qkv.weight" in trained) == (trainable == "all")
+
+
+@pytest.mark.parametrize(("name", "kind"), [(name, kind) for name in ONLY for kind in KINDS if kind not in ONLY[name]])
+def test_on_a_model_that_doesnt_suit_it_says_what_it_needs(model, name):
+    with pytest.raises(UsageError, match=f"`{name}` needs .*(ViT|attention|CNN|CLIP)"):
+        engine_for(model, name)

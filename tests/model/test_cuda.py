@@ -9,6 +9,7 @@ from ottad.backends.backbone import Backbone
 from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.model import norms
+from tests.methods.suited import ONLY, config_for, new_model
 from tests.support import toy_model
 from tools.rig.pictures import pictures
 from tools.rig.playing import configured, play, tops
@@ -27,9 +28,9 @@ def test_agrees_with_the_cpu(norm, precision, agreement):
 
 @pytest.mark.parametrize("name", methods.BUILT_IN)
 def test_rollback_is_exact_under_mixed_precision(name):
-    model, frames = toy_model("batch", device="cuda"), pictures(16)
+    model, frames = new_model(ONLY.get(name, ["batch"])[0], device="cuda"), pictures(16)
     before = model(model.to_images(frames)).logits.cpu()
-    engine = Engine(model, configured(adapt__method=name), keep_trusted=True)
+    engine = Engine(model, config_for(model, name), keep_trusted=True)
     assert all(answers.logits.isfinite().all() for answers in play(engine, pictures(80, seed=1)))
     engine.restore(engine.adapter.state_dict())
     engine.rollback()

@@ -22,7 +22,7 @@ from ottad.config.schema import ModelConfig
 from ottad.engine import Engine
 from ottad.errors import UsageError
 from ottad.stream.geometry import Cutter
-from tests.support import toy_net
+from tests.support import cli, toy_net
 from tools.rig.pictures import pictures
 from tools.rig.playing import configured, play
 
@@ -151,6 +151,14 @@ def test_onnx_as_keras_exports_it(tmp_path):
     assert agrees(loaded(unscaled, mean=0, std=1), theirs)
     with pytest.raises(UsageError, match="how its input is scaled"):
         loaded(unscaled)
+
+
+@pytest.mark.parametrize("beside", ["labels.txt", "m.txt", "config.json", "preprocessor_config.json", "m.onnx.data"])
+def test_no_result_is_written_over_a_file_beside_a_graph(tmp_path, beside):
+    for name in ("m.onnx", beside):
+        (tmp_path / name).write_text("mine")
+    with pytest.raises(UsageError, match="one of this command's inputs"):
+        cli("calibrate", tmp_path, "--model", tmp_path / "m.onnx", "--out", tmp_path / beside)
 
 
 def test_a_graph_that_does_not_classify_or_is_cut(tmp_path):

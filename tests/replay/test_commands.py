@@ -1,8 +1,10 @@
 import csv
 import json
+import shlex
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from ottad.errors import UsageError
 from ottad.replay.footage import feed_for, open_footage
@@ -179,3 +181,35 @@ def test_peak_memory_is_each_runs_own(toy, tmp_path):
     cli("sweep", data, "--out", tmp_path / "out", *flags)
     large, small = (json.loads(line) for line in (tmp_path / "out" / "results.jsonl").read_text().splitlines())
     assert small["peak_memory_mb"] < large["peak_memory_mb"] - 200
+
+
+def test_a_sweep_keeps_each_runs_weights_for_export(data, toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("names.txt").write_text("x\ny\nz")
+    flags = [
+        "--model",
+        toy,
+        "--methods=tent",
+        "--batch-size=16",
+        "--protocol=continual",
+        "--set=model.labels=names.txt",
+    ]
+    flags += ["--set=watchdog.enabled=off", "--vary=adapt.lr=0.001,0.01", "--out=my results"]
+    assert "export" not in cli("sweep", data, *flags) and not [*tmp_path.rglob("adapted.*")]
+    lines = cli("sweep", data, *flags, "--keep-weights").splitlines()[-2:]
+    source, distances = load_file(f"{toy.partition(':')[2]}/model.safetensors"), []
+    for line, folder in zip(lines, "ab", strict=True):
+        cli(*shlex.split(line.partition(": ottad ")[2].replace("FOLDER", folder)))
+        exported = load_file(f"{folder}/model.safetensors")
+        distances.append(sum((exported[name] - value).abs().sum() for name, value in source.items()))
+    assert lines[0].startswith("tent lr=0.001") and 0 < 3 * distances[0] < distances[1]
+
+
+def test_a_sweep_of_all_methods_leaves_out_those_that_dont_suit_but_refuses_one_by_name(
+    data, toy, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("ottad.methods.names", lambda: ["ecotta", "neo", "foa"])
+    flags = ["sweep", data, "--model", toy, "--out", tmp_path, "--methods"]
+    assert [row.split()[1] for row in cli(*flags, "all").splitlines()[2:]] == ["neo"]
+    with pytest.raises(UsageError, match="`ecotta` needs"):
+        cli(*flags, "neo,ecotta")

@@ -63,16 +63,22 @@ def of_batch(batch: Tensor) -> dict[str, Any]:
     return about
 
 
+def files_beside(file: Path) -> list[Path]:
+    """Where a graph's two configs would be, then its labels."""
+    named = (file.with_name(name) for name in ("config.json", "preprocessor_config.json"))
+    return [*named, file.with_suffix(".txt"), file.with_name("labels.txt")]
+
+
 def beside(file: Path) -> dict[str, Any]:
     """From timm's or transformers' config and a labels file, where they lie beside a graph."""
     about: dict[str, Any] = {}
+    config_file, processor_file, *lists = files_beside(file)
     try:
-        config, processor = (_json(file.with_name(name)) for name in ("config.json", "preprocessor_config.json"))
+        config, processor = _json(config_file), _json(processor_file)
         about |= of_processor(processor) if processor else config.get("pretrained_cfg", {})
         about["label_names"] = config.get("label_names") or config.get("id2label")
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UsageError(f"the config beside {file} can't be read: {error!r}") from None
-    lists = (file.with_suffix(".txt"), file.with_name("labels.txt"))
     return about | {"labels_file": next((each for each in lists if each.is_file()), None)}
 
 

@@ -1,4 +1,4 @@
-"""transformers' image classifiers, from the hub or a folder. Code that comes with a model is never run."""
+"""transformers' image classifiers and CLIP, from the hub or a folder. Code that comes with a model is never run."""
 
 import pickle
 from typing import Any
@@ -12,7 +12,7 @@ from ottad.config.schema import ModelConfig
 from ottad.errors import UsageError
 from ottad.model.checkpoints import load_strictly, read_checkpoint
 from ottad.model.foreign import Foreign
-from ottad.model.formats import descriptions
+from ottad.model.formats import clip_models, descriptions
 
 
 def load(config: ModelConfig) -> Foreign:
@@ -27,7 +27,9 @@ def load(config: ModelConfig) -> Foreign:
     place, revision = (config.place, "") if config.place else config.name.partition(":")[2].partition("@")[::2]
     how = {"revision": revision or "main", "trust_remote_code": False}
     try:
-        net, report = transformers.AutoModelForImageClassification.from_pretrained(
+        is_clip = transformers.AutoConfig.from_pretrained(place, **how).architectures == ["CLIPModel"]
+        kind: Any = transformers.CLIPModel if is_clip else transformers.AutoModelForImageClassification
+        net, report = kind.from_pretrained(
             place, dtype=torch.float32, weights_only=True, output_loading_info=True, **how
         )
         if missing := sorted(report["missing_keys"]):
@@ -39,6 +41,9 @@ def load(config: ModelConfig) -> Foreign:
     if config.checkpoint:
         load_strictly(net, read_checkpoint(config.checkpoint).weights, f"{config.checkpoint} doesn't fit {config.name}")
     about = descriptions.of_processor(processor.to_dict()) | _normalisation(processor)
+    if is_clip:
+        net, origin = clip_models.classifier(net, place, how, config)
+        return Foreign(net, about | origin, config)
     if net.config.problem_type == "multi_label_classification" and config.scores != "sigmoid":
         raise UsageError(f"{config.name} was trained on several labels a picture; set `model.scores: sigmoid`")
     return Foreign(net, about | {"label_names": net.config.id2label}, config)
