@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/ottad demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(PYTEST_ARGS)
 
 # With the Python at hand, since a GPU's torch is often its vendor's.
 gpu:

@@ -16,10 +16,29 @@ from tools.rig.playing import VIT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+LONG_FILES = {"test_correcting", "test_every_method", "test_reference", "test_docs", "test_train", "test_commands"}
 
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that skips, unless it needs other hardware")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that mostly wait for other processes take turns on one worker. Other files are shared out, long ones first."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("waiting" if waits(item) else item.path.stem))
+    items.sort(key=lambda item: (not waits(item), item.path.stem not in LONG_FILES))
+
+
+def waits(item):
+    return item.path.parent.name in ("daemon", "bus")
+
+
+def pytest_runtest_setup(item):
+    """Computing gives way to the tests that have deadlines."""
+    if os.environ.get("PYTEST_XDIST_WORKER") and not waits(item):
+        os.nice(max(10 - os.nice(0), 0))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,7 +107,9 @@ def daemon(short_path, toy):
 def vit():
     from ottad.backends.backbone import Backbone
     from ottad.config.schema import ModelConfig
+    from ottad.model.runtime import tune_allocator
 
+    tune_allocator(tight_memory=False)
     return Backbone.load(ModelConfig(name=VIT))
 
 

@@ -100,7 +100,8 @@ def test_the_third_party_method_installs_and_learns(toy, tmp_path):
     (package := tmp_path / "package").mkdir()
     (package / "confident.py").write_text(blocks("architecture", "python")[0])
     (package / "pyproject.toml").write_text(blocks("architecture", "toml")[0])
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", tmp_path / "site", package], check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-build-isolation", "--target", tmp_path / "site"]
+    subprocess.run([*install, package], check=True)
     data = write_images(tmp_path / "data" / "closed", pictures(32)).parent
     flags = [
         "--model",

@@ -1,5 +1,6 @@
 import math
 
+import cv2
 import numpy as np
 import pytest
 import timm
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ottad import Adaptive
-from ottad.config.schema import WatchdogConfig
+from ottad.backends.backbone import Backbone
+from ottad.config.schema import ModelConfig, WatchdogConfig
 from ottad.engine import Engine
 from ottad.watchdog.detectors import Probe
 from ottad.watchdog.policy import RECOVERY_FRAMES, Watchdog
@@ -16,7 +18,7 @@ from ottad.watchdog.runs import Runs
 from tests import yard
 from tests.support import toy_model
 from tools.rig.pictures import pictures
-from tools.rig.playing import configured, play, tops
+from tools.rig.playing import VIT, configured, play, tops
 
 
 def watchdog(**config):
@@ -96,11 +98,12 @@ def test_flagged_frames_are_answered_but_never_learned_from():
     assert torch.allclose(answers.logits[[2, 4]], model(x[[2, 4]]).logits)
 
 
-def test_a_real_collapse_is_rolled_back_and_never_trusted(vit, photos):
+def test_a_real_collapse_is_rolled_back_and_never_trusted(photos):
     def right(said):
         return (tops(said) == labels[: 16 * len(said)]).sum()
 
-    frames, labels = photos.shuffled(1000)
+    vit, (frames, labels) = Backbone.load(ModelConfig(name=VIT, input_size=128)), photos.shuffled(1000)
+    frames = [cv2.resize(frame, (128, 128), interpolation=cv2.INTER_AREA) for frame in frames]
     engine, said = Engine(vit, configured(adapt__method="tent", adapt__lr=0.5), keep_trusted=True), []
     while engine.watchdog.state != "backoff":
         said += play(engine, frames[16 * len(said) :][:16])

@@ -86,9 +86,13 @@ def test_with_no_budget_it_is_the_frozen_model(vit, calibration, fog):
     assert engine.allowance.ratio_so_far == 1
 
 
+@pytest.fixture(scope="module")
+def features(vit, fog, clear):
+    return vit(vit.to_images(clear[0][:48] + fog[0][:48])).features.cpu()
+
+
 @pytest.mark.parametrize("labels", [["a", "b"], ["clear", "Foggy"]])
-def test_a_model_that_tells_fog_from_clear_keeps_its_evidence(vit, fog, clear, labels):
-    features = vit(vit.to_images(clear[0][:48] + fog[0][:48])).features.cpu()
+def test_a_model_that_tells_fog_from_clear_keeps_its_evidence(features, fog, labels):
     net = timm.create_model(VIT, pretrained=True, num_classes=2)
     net.pretrained_cfg["label_names"] = labels
     optimizer = torch.optim.Adam(net.head.parameters(), 0.01)

@@ -1,4 +1,3 @@
-import multiprocessing
 import random
 import time
 
@@ -14,6 +13,7 @@ from ottad.config.loader import load_config
 from ottad.daemon.engines import Engines
 from ottad.engine.store import Store, owner
 from ottad.export import saved_engine
+from tests import forked
 from tests.support import LABELS, cli, toy_model, write_clip
 from tools.rig.camera import MjpegCamera
 from tools.rig.pictures import pictures
@@ -118,19 +118,11 @@ def test_a_full_disk_does_not_stop_predictions(daemon, short_path):
         run.until(lambda: len(run.predictions()) > seen and (short_path / "state" / "cam0.safetensors").exists())
 
 
-def save_for_ever(folder, started):
-    store = Store(folder, {})
-    for step in range(10**9):
-        store.save("cam", {"step": step, "weights": torch.full((30_000,), float(step))})
-        started.send(True) if step == 0 else None
-
-
 def test_state_is_whole_after_100_kills_while_saving(tmp_path):
-    context, moments, caught_writing = multiprocessing.get_context("forkserver"), random.Random(0), 0
-    context.set_forkserver_preload([__name__])
+    context, moments, caught_writing = forked.context(), random.Random(0), 0
     for _ in range(100):
         ours, theirs = context.Pipe()
-        saver = context.Process(target=save_for_ever, args=(tmp_path, theirs))
+        saver = context.Process(target=forked.save_for_ever, args=(tmp_path, theirs))
         saver.start()
         assert ours.poll(120)
         time.sleep(moments.uniform(0, 0.01))

@@ -37,6 +37,8 @@ model_with = cache(new_model)
 
 each_method = pytest.mark.parametrize("name", methods.BUILT_IN)
 each_model = pytest.mark.parametrize(("name", "kind"), PAIRS)
+# GroupNorm takes LayerNorm's way through the engine, so it is left out where that is all that a test adds.
+each_way = pytest.mark.parametrize(("name", "kind"), [pair for pair in PAIRS if pair[1] != "group"])
 
 
 @pytest.fixture
@@ -87,7 +89,7 @@ def test_batch_of_one(model, name):
     assert all_finite(engine)
 
 
-@each_model
+@each_way
 def test_identical_frames(model, name):
     engine, x = engine_for(model, name), model.to_images(pictures(1) * 8)
     assert all(own_output(engine, x).isfinite().all() for _ in range(3))
@@ -106,7 +108,7 @@ def test_every_frame_filtered_out(name):
         assert engine.adapter.student.distance() == 0 and not engine.adapter.descent.optimizer.state
 
 
-@each_model
+@each_way
 def test_non_finite_input(model, name):
     engine, x = engine_for(model, name), model.to_images(pictures(8))
     x[2, 0, 3, 3], x[5] = math.nan, math.inf
@@ -117,7 +119,7 @@ def test_non_finite_input(model, name):
     assert own_output(engine, model.to_images(pictures(8, seed=1))).isfinite().all()
 
 
-@each_model
+@each_way
 def test_without_leave_to_learn_no_weight_moves(model, name):
     engine = engine_for(model, name)
     play(engine, pictures(16), 8, learn=False)
@@ -136,7 +138,7 @@ def test_save_and_restore_then_identical_output(model, name, tmp_path):
         assert torch.equal(ours.logits, theirs.logits)
 
 
-@each_model
+@each_way
 def test_rollback_then_source_output_and_no_trace(model, name):
     engine, frames = engine_for(model, name, watchdog=True), pictures(8)
     play(engine, pictures(24, seed=1), 8)

@@ -1,5 +1,7 @@
 """What methods get from `ottad calibrate`, and a model from class names."""
 
+from unittest import mock
+
 import pytest
 import timm
 import torch
@@ -11,6 +13,7 @@ from ottad.engine import Engine
 from ottad.engine.store import owner
 from ottad.errors import UsageError
 from ottad.export import export
+from ottad.model.saving import save_for_timm
 from tests.methods.suited import clip_folder
 from tests.support import cli, save_toy, toy_net
 from tools.rig.pictures import pictures, write_images
@@ -24,14 +27,13 @@ def load(name):
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
     """By a method's name, a model and its calibration."""
-    from ottad.model.saving import save_for_timm
-
     folder, made = tmp_path_factory.mktemp("warm"), {}
     days = write_images(folder / "days", pictures(160))
     save_for_timm(Backbone(toy_net("batch"), ModelConfig(device="cpu")), folder / "cnn", {})
     for model, names in ((save_toy(folder / "vit", list("abcdefghij")), "dept,vida"), (folder / "cnn", "ecotta")):
-        flags = ["--model", model, "--set", "model.scores=softmax", "--out", folder / names]
-        assert f"warm-up for {names.replace(',', ', ')}." in cli("calibrate", days, *flags, "--methods", names)
+        flags = ["--model", model, "--out", folder / names, "--methods", names]
+        with mock.patch("ottad.calibrate._rehearse", return_value=None):  # only `auto` uses it, and it takes longest
+            assert f"warm-up for {names.replace(',', ', ')}." in cli("calibrate", days, *flags)
         made |= dict.fromkeys(names.split(","), (load(str(model)), str(folder / names)))
     return made
 

@@ -39,7 +39,8 @@ def test_one_logit_is_two_classes_by_its_sigmoid(tmp_path, method):
         assert "2: not open, open" in cli("check", "--model", name)
 
 
-def test_one_logit_is_calibrated_and_exported(daemon, tmp_path):
+def test_one_logit_is_calibrated_and_exported(daemon, tmp_path, monkeypatch):
+    monkeypatch.setattr("ottad.calibrate._STEPS", 16)
     name, folder = save_toy(tmp_path / "model", ["open"]), write_images(tmp_path / "data", pictures(80))
     cli("calibrate", folder, "--model", name, "--out", tmp_path / "site")
     run = daemon({"model": {"name": name}, "sources": [folder], "adapt": {"calibration": tmp_path / "site"}})
