@@ -1,12 +1,14 @@
 # Every method on a short excerpt, small enough for two cores. Views and EATA's warm-up are cut to suit.
-#   ottad sweep DATA --config configs/every-method.yaml --out results
+#   ottad sweep DATA --config configs/every-method.yaml --set adapt.calibration=FILE --out results
 model:
   name: vit_tiny_patch16_224.augreg_in21k_ft_in1k
 watchdog:
   enabled: false   # the papers have none
 replay:
+  protocol: continual
   limit: 96
 sweep:
+  only_suited: true
   runs:
     - {adapt.method: auto}
     - {adapt.method: source}
@@ -35,3 +37,30 @@ sweep:
     - {adapt.method: i-petal, adapt.options: {views: 4}}
     - {adapt.method: i-consistency}
     - {adapt.method: i-contrastive}
+    - {adapt.method: delta}
+    - {adapt.method: gprebn}
+    - {adapt.method: mecta}
+    - {adapt.method: ersk}
+    - {adapt.method: dua}
+    - {adapt.method: mixnorm}
+    - {adapt.method: neo}
+    - {adapt.method: note}
+    - {adapt.method: sotta}
+    - {adapt.method: realm}
+    - {adapt.method: ttc}
+    - {adapt.method: ecl}
+    - {adapt.method: musla}
+    - {adapt.method: tsd}
+    - {adapt.method: pad}
+    - {adapt.method: ttpr}
+    - {adapt.method: tipi}
+    - {adapt.method: spa}
+    - {adapt.method: tesla}
+    - {adapt.method: cfa}
+    - {adapt.method: foa}
+    - {adapt.method: dept}
+    - {adapt.method: slr}
+    - {adapt.method: dn}
+    - {adapt.method: vida}
+    - {adapt.method: ecotta}
+    - {adapt.method: tpt}

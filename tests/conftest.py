@@ -25,7 +25,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that mostly wait for other processes take turns on one worker. Other files are shared out, long ones first."""
+    """Tests that mostly wait take turns on one worker. Other files are shared out, long ones first."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("waiting" if waits(item) else item.path.stem))
     items.sort(key=lambda item: (not waits(item), item.path.stem not in LONG_FILES))

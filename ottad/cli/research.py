@@ -96,19 +96,19 @@ def sweep(
     """Replay DATA for many methods, seeds and settings."""
     from ottad.config.loader import parse_overrides
 
-    settings = settings.plus({"sweep.keep_weights": where.pop("keep_weights")})
+    every = items(names) == ["all"]
+    settings = settings.plus({"sweep.keep_weights": where.pop("keep_weights"), "sweep.only_suited": every or None})
     settings.load()
     from ottad import methods
     from ottad.replay import report, scores
     from ottad.replay.sweep import expand, sweep
 
-    every = items(names) == ["all"]
     grid: dict[str, list[Any]] = {"adapt.method": methods.names() if every else items(names)}
     grid |= {"adapt.seed": items(seeds)}
     grid |= parse_overrides(text.replace("=", "=[", 1) + "]" for text in vary)
     grid = {key: values for key, values in grid.items() if values}
     runs = expand(data, settings.file, settings.overrides, grid, out)
-    done = sweep(runs, out, only_suited=every, **where)
+    done = sweep(runs, out, **where)
     results = [result for _, result in done]
     (out / "report.html").write_text(report.render(results, data.name), encoding="utf-8")
     (out / "results.jsonl").write_text("".join(r.model_dump_json() + "\n" for r in results), encoding="utf-8")

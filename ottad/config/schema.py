@@ -225,6 +225,7 @@ class ReplayConfig(Section):
 class SweepConfig(Section):
     runs: list[dict[str, Any]] = key(list, "Each run's dotted keys and values.")
     grid: dict[str, list[Any]] = key(dict, "Dotted keys with lists of values. Every run is crossed with each.")
+    only_suited: bool = key(False, "Leave out a method that can't work on the model. `--methods all` sets it.")
     keep_weights: bool = key(False, "Keep each run's last state, with a config that `ottad export` takes.")
 
 

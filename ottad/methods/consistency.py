@@ -40,7 +40,7 @@ class Tipi(Adapter):
     """Make answers hold under the worst change of `epsilon`, in the model's units. `sureness` weighs the entropy."""
 
     paper = "Nguyen et al. 2023"
-    statistics, through_input = _TRACKING, True
+    optimizer, statistics, through_input = "heavy-ball-sgd", _TRACKING, True
     epsilon: Positive = 2 / 255
     sureness: NonNegative = 1.0
 
@@ -82,7 +82,7 @@ class Spa(Adapter):
         plain = self.logits(x)
         yield Output(plain)
         shares = functional.interpolate(self.roots**2, scale_factor=_PATCH)[..., : x.shape[2], : x.shape[3]]
-        noisy = x.lerp(torch.randn(x.shape, generator=self.random).to(x.device) / 2 + 0.5, shares).clamp(0, 1)
+        noisy = x.lerp(torch.randn(x.shape[1:], generator=self.random).to(x.device) / 2 + 0.5, shares).clamp(0, 1)
         masked = augment.without_some_low_frequencies(x, self.random, self.masked)
         means = [losses.mean() for view in (masked, noisy) if len(losses := self.losses(view, plain))]
         if means and self.descend(torch.stack(means).sum(), len(x)):

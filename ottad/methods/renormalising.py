@@ -113,7 +113,7 @@ class Mecta(Forgetting):
         used, distance = self.forget(layer, batch)
         if not (torch.is_grad_enabled() and layer.affine) or -math.expm1(-distance) <= self.rests_below:
             return normalised(layer, x, used, learns=False)
-        kept = torch.randperm(x.shape[1], generator=self.random)[round(self.pruned * x.shape[1]) :].to(x.device)
+        kept = torch.randperm(x.shape[1], generator=self.random)[int(self.pruned * x.shape[1]) :].to(x.device)
         return Frugal.apply(x, layer.weight, layer.bias, layer, [batch, used], kept)
 
 

@@ -114,13 +114,8 @@ def _keep(run: Run, file: Path, state: bytes) -> None:
     write_atomically(file, yaml.safe_dump(settings | {"state": {"dir": "."}}).encode())
 
 
-def sweep(
-    runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = None, only_suited: bool = False
-) -> list[tuple[Run, Result]]:
-    """The first run on each model and stream also makes the frozen comparison, and the others reuse it.
-
-    With `only_suited`, a method that can't work on its model is left out.
-    """
+def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = None) -> list[tuple[Run, Result]]:
+    """The first run on each model and stream also makes the frozen comparison, and the others reuse it."""
     out.mkdir(parents=True, exist_ok=True)
     names = [(run, out / run.result_name, out / run.frozen_name) for run in runs]
     unfinished = (each for each in names if not (each[1].exists() and (each[0].kept_config(out) or each[1]).exists()))
@@ -141,7 +136,7 @@ def sweep(
                 try:
                     result, frozen, state = future.result()
                 except UsageError as error:
-                    if not (only_suited and isinstance(error, UnsuitedError)):
+                    if not (run.config.sweep.only_suited and isinstance(error, UnsuitedError)):
                         raise
                     log.warning("left out: %s", error)
                 except Exception as error:

@@ -94,12 +94,14 @@ def test_tipi_steps_on_the_worst_small_change(model, net, x):
     p = plain(net, x).softmax(1)
     (slope,) = torch.autograd.grad(kl(net(2 * x - 1 + start).softmax(1), p.detach()).mean(), start)
     worst = (start + 0.05 * slope.sign()).clamp(-0.05, 0.05).detach()
-    assert_first_step(method, net, (kl(net(2 * x - 1 + worst).softmax(1), p.detach()) + 0.01 * shannon(p)).mean())
+    assert_first_step(
+        method, net, (kl(net(2 * x - 1 + worst).softmax(1), p.detach()) + 0.01 * shannon(p)).mean(), factor=1
+    )
 
 
 def test_spa_lets_a_frame_teach_two_degraded_views(model, net, x):
     method = adapter(model, "spa")
-    noise = torch.randn(x.shape, generator=(random := same_draws(method)))
+    noise = torch.randn(x.shape[1:], generator=(random := same_draws(method)))
     masked = augment.without_some_low_frequencies(x, random, 0.2)
     step(method, x)
     before, after = (torch.fft.fft2(each - 0.5) for each in (x, masked))
