@@ -37,7 +37,9 @@ class Backbone(Network):
         self._counted: dict[tuple[frozenset[str], Addition], int] = {}
         self._idle: list[Eager] = []
         self._check_runs()
-        self.compiled = Compiled(self, self._in_float32, half=self._half is not None)
+        self._compiled: dict[Addition, Compiled] = {}
+        self._waits_for_compiler: bool | None = None  # until `compile` is called
+        self.compiled = self._compiled_with(NOTHING)
         if config.backend == "eager":
             self.compiled.allowed = self.graphs.enabled = False
 
@@ -62,9 +64,9 @@ class Backbone(Network):
     ) -> Pass:
         """Run `images`, in [0, 1]. `low_precision` allows 16-bit arithmetic where the hardware is faster at it."""
         weights, count = weights or {}, len(images)
-        fixed = not (grad or addition != NOTHING or (self.statistic_names and statistics != norms.STORED))
-        if fixed and (result := self.compiled(images, weights, stage_features=stage_features)):
-            self.spend(count * self.forward_flops)
+        fixed = not (grad or (self.statistic_names and statistics != norms.STORED))
+        if fixed and (result := self._run_compiled(images, weights, addition, stage_features)):
+            self.spend(count * self.forward_flops_with(addition))
             return result
         half = self._half is not None and (low_precision or self._always_half)
 
@@ -96,12 +98,28 @@ class Backbone(Network):
 
     def compile(self, sample: Tensor | None = None) -> None:
         """Now, checked on a `sample` of images, or with none in the background while passes go on."""
+        self._waits_for_compiler = sample is not None
         self.compiled.start(self.forward_flops, sample)
 
-    def _in_float32(self, images: Tensor) -> Pass:
+    def _compiled_with(self, addition: Addition) -> Compiled:
+        if addition not in self._compiled:
+            self._compiled[addition] = Compiled(self, addition, self._in_float32, half=self._half is not None)
+        return self._compiled[addition]
+
+    def _run_compiled(
+        self, images: Tensor, weights: Mapping[str, Tensor], addition: Addition, stage_features: bool
+    ) -> Pass | None:
+        """An addition is compiled when it is first used. Its graph has stage features in place of its report."""
+        if addition != NOTHING:
+            if not (stage_features and self.compiled.allowed) or self._waits_for_compiler is None:
+                return None
+            self._compiled_with(addition).start(self.forward_flops, images if self._waits_for_compiler else None)
+        return self._compiled[addition](images, weights, stage_features=stage_features)
+
+    def _in_float32(self, images: Tensor, addition: Addition = NOTHING) -> Pass:
         """For checks: it isn't counted."""
         with self._backend() as backend, torch.no_grad():
-            return backend(images, {}, norms.STORED, stage_features=False)
+            return backend(images, addition.fresh(self, torch.Generator()), norms.STORED, False, addition)
 
     def _blank(self) -> Tensor:
         return torch.zeros(1, 3, self.input.height, self.input.width, device=self.device)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ottad.backends import conversion
+from ottad.backends.addition import Addition
 from ottad.backends.conversion import ConversionError
 from ottad.backends.eager import Pass
 from ottad.budget.headroom import system_headroom
@@ -31,13 +32,18 @@ log = logging.getLogger(__name__)
 
 
 class Compiled:
-    """LayerNorm's weights are inputs of one program. BatchNorm's are built into a program for each set that lasts."""
+    """LayerNorm's weights and an addition's are inputs of one program.
 
-    def __init__(self, network: Network, eager: Callable[[Tensor], Pass], *, half: bool) -> None:
+    BatchNorm's are built into a program for each set that lasts.
+    """
+
+    def __init__(
+        self, network: Network, addition: Addition, eager: Callable[[Tensor, Addition], Pass], *, half: bool
+    ) -> None:
         """`eager` runs the source weights in float32, from any thread. `half` allows bfloat16 if it passes a check."""
-        self._network, self._eager, self._half = network, eager, half
-        self._names = conversion.input_names(network)
-        self._known, self._built_in = frozenset(self._names), bool(network.statistic_names)
+        self._network, self._addition, self._eager, self._half = network, addition, eager, half
+        self._inputs = conversion.inputs(network, addition)
+        self._known, self._built_in = frozenset(self._inputs), bool(network.statistic_names)
         self.allowed = network.device.type == "cpu" and not network.opaque_flops
         self.precision: str | None = None  # once it is ready
         self._run_job: Callable[[Callable[[], None]], object] | None = None
@@ -85,7 +91,7 @@ class Compiled:
 
     def _program_for(self, weights: Mapping[str, Tensor], frames: int) -> Program | None:
         # By their values, since weights are also changed in place.
-        name = torch.cat([*weights.values()]).detach().numpy().tobytes() if weights else b""
+        name = torch.cat([each.flatten() for each in weights.values()]).detach().numpy().tobytes() if weights else b""
         side_by_side = 1 < self._threads <= frames
         key = name if self._built_in else b"", side_by_side
         if key not in self._programs:
@@ -105,7 +111,7 @@ class Compiled:
             self._run_job(partial(self._build, key, self._values(weights)))
 
     def _values(self, weights: Mapping[str, Tensor]) -> list[Floats]:
-        return [weights.get(name, self._network.source[name]).detach().numpy().copy() for name in self._names]
+        return [weights.get(name, start).detach().numpy().copy() for name, start in self._inputs.items()]
 
     def _run(self, program: Program, images: Tensor, *, stage_features: bool = False) -> Pass:
         outputs, (logits, features) = program(images.detach().numpy()), self._widths
@@ -125,13 +131,13 @@ class Compiled:
         network = self._network
         if self.precision:
             return
-        self._file = conversion.graph_file(network)
+        self._file = conversion.graph_file(network, self._addition)
         if not (may_convert or self._file.exists()):
             return
         if system_headroom() < _SPARE_BYTES + _COPIES_OF_WEIGHTS * sum(each.nbytes for each in network.source.values()):
             raise ConversionError("there is too little free memory")
         if not self._file.exists():
-            conversion.convert(network, self._file)
+            conversion.convert(network, self._addition, self._file)
         os.utime(self._file.parent)
         try:
             self._choose_precision(torch.cat([sample[:2], sample[:2] * 0.3 + 0.55]))  # and as in fog
@@ -141,7 +147,7 @@ class Compiled:
         log.info("%s now runs through OpenVINO, in %s", network.name, self.precision)
 
     def _choose_precision(self, sample: Tensor) -> None:
-        expected, eager_s = _timed(self._eager, sample)
+        expected, eager_s = _timed(lambda frame: self._eager(frame, self._addition), sample)
         kept = self._network.kept_classes
         self._kept = kept.numpy() if isinstance(kept, Tensor) else kept
         self._widths = max(self._network.net.num_classes, 2), expected.features.shape[1]

@@ -44,6 +44,8 @@ class Eager:
         self._kernels = Kernels(net, enabled=packs, gradient_type=gradient_type)
         self._addition = NOTHING
         vit.shorten(net, self._kernels, lambda: 1 + self._addition.tokens)
+        if network.device.type == "cpu" and not (packs or plain):
+            vit.embed_by_product(net)
         if self._kernels.enabled and network.statistic_names:
             sample = torch.rand(1, 3, network.input.height, network.input.width, generator=torch.Generator())
             self._folding.prepare(net, lambda: net(network.normalise(sample)))

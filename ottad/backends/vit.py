@@ -10,7 +10,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ottad.backends.kernels import Kernels, compute_type
+from ottad.backends.kernels import Kernels, compute_type, is_plain_convolution
 
 
 def reads_class_token(net: Any) -> bool:
@@ -25,6 +25,20 @@ def shorten(net: Any, kernels: Kernels, tokens_read: Callable[[], int]) -> None:
         if type(block) is Block and type(block.attn) is Attention and getattr(block.attn, "gate", None) is None:
             last = reads_class_token(net) and block is net.blocks[-1]
             block.forward = partial(_block, block, kernels, tokens_read if last else None)
+
+
+def embed_by_product(net: Any) -> None:
+    """Without AVX-512, a CPU embeds patches about three times as fast by a matrix product as by a convolution."""
+    layer = getattr(net.patch_embed, "proj", None) if type(net) is VisionTransformer else None
+    if layer and is_plain_convolution(layer) and layer.stride == layer.kernel_size and not any(layer.padding):
+        layer.forward = partial(_patches, layer)  # type: ignore[method-assign]
+
+
+def _patches(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    height, width = layer.kernel_size
+    x = x[..., : x.shape[2] // height * height, : x.shape[3] // width * width]
+    rows = x.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 3, 5, 1).flatten(3)
+    return functional.linear(rows, layer.weight.permute(0, 2, 3, 1).flatten(1), layer.bias).permute(0, 3, 1, 2)
 
 
 def _block(block: Any, kernels: Kernels, tokens_read: Callable[[], int] | None, x: Tensor) -> Tensor:

@@ -29,10 +29,11 @@ class Ttpr(Adapter):
         return Cost(n, forward=3 * n * self.steps, backward=3 * n * self.steps, graph=3 * n)
 
     def step(self, x: Tensor, learn: bool) -> Steps:
-        for _ in range(self.steps if learn else 0):
+        if learn:
             views = torch.cat([x, augment.one_edit(torch.cat([x, x]), self.random)])
-            logits = self.logits(views, grad=True).unflatten(0, (3, -1))
-            self.descend((entropy(logits[0]) + divergence(logits, mean_prediction(logits)).sum(0)).mean(), len(x))
+            for _ in range(self.steps):
+                logits = self.logits(views, grad=True).unflatten(0, (3, -1))
+                self.descend((entropy(logits[0]) + divergence(logits, mean_prediction(logits)).sum(0)).mean(), len(x))
         yield Output(self.student(x, STORED).logits)
 
 

@@ -28,7 +28,7 @@ from ottad.replay.scoring import FrozenAnswers, Scoring
 
 _MOST_ROLLBACKS_LISTED = 1000
 _READ_AHEAD_FRAMES = 32
-_FRAMES_WORTH_COMPILING = 512
+_PASSES_WORTH_COMPILING = 512
 
 
 class Replay:
@@ -86,7 +86,7 @@ class Replay:
         engine = self.engine
         if self._footage.protocol == "reset" and cues[0].opens:
             engine.reset()
-        if not self._batches and (self._footage.length or inf) * len(self._footage.cutters) >= _FRAMES_WORTH_COMPILING:
+        if not self._batches and self._worth_compiling():
             self._model.compile(self._model.to_images([frame.pixels for frame in batch.frames]))
         flops, start = engine.allowance.flops, time.perf_counter()
         answers = engine.answer(batch)
@@ -102,6 +102,11 @@ class Replay:
             self._rollbacks.append(scores.Rollback(frame=scoring.frames, reason=answers.rollback))
         scoring.add(batch.frames, cues, answers, by_frozen_model=self._config.adapt.method == "source")
         return engine.allowance.flops - flops, seconds
+
+    def _worth_compiling(self) -> bool:
+        cost = self.engine.adapter.cost(1)
+        passes = 1 if cost.backward else cost.serve + cost.forward  # those that come with a gradient stay eager
+        return (self._footage.length or inf) * len(self._footage.cutters) * passes >= _PASSES_WORTH_COMPILING
 
     def _note_memory(self) -> None:
         """The process's own high-water mark would include a sweep's earlier runs."""

@@ -9,6 +9,7 @@ import torch
 from ottad.backends import compiled, conversion
 from ottad.engine import Engine
 from ottad.model import norms
+from tests.methods.suited import config_for
 from tests.support import toy_model
 from tools.rig.daemon import until
 from tools.rig.pictures import pictures
@@ -41,6 +42,20 @@ def eager_passes(model, monkeypatch):
     calls, backend = [], model._backend
     monkeypatch.setattr(model, "_backend", lambda: calls.append(1) or backend())
     return calls
+
+
+def test_prompts_are_inputs_of_a_graph_of_their_own(monkeypatch):
+    ours, eager, _ = pair("layer")
+    engines = [Engine(model, config_for(eager, "foa", watchdog__enabled=False)) for model in (ours, eager)]
+    play(engines[0], pictures(4))
+    play(engines[1], pictures(4))
+    calls = eager_passes(ours, monkeypatch)
+    got, expected = (play(engine, pictures(4, seed=1))[0].logits for engine in engines)
+    assert (
+        not calls
+        and torch.allclose(got, expected, atol=2e-3)
+        and engines[0].allowance.flops == engines[1].allowance.flops
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 2])
