@@ -1,5 +1,6 @@
 """What methods get from `ottad calibrate`, and a model from class names."""
 
+import shutil
 from unittest import mock
 
 import pytest
@@ -74,6 +75,18 @@ def test_statistics_come_with_any_calibration_and_without_one_the_method_says_so
         Engine(model, configured(adapt__method=name))
 
 
+@pytest.mark.parametrize("name", ["tesla", "cfa", "foa", "dept", "vida", "ecotta", "tpt"])
+def test_it_runs_in_the_daemon_under_its_budgets(warmed, daemon, tmp_path, name):
+    model, file = warmed.get(name, warmed["dept"])
+    config = {"model": {"name": model.name}, "adapt": {"method": name, "calibration": file}}
+    if name == "tpt":
+        config = {"model": {"name": clip_folder(), "labels": clip_folder() / "labels.txt"}, "adapt": {"method": name}}
+    limits = {"budget": {"max_batch": 4, "gflops_per_s": 50, "memory_mb": 3000}, "watchdog": {"enabled": False}}
+    run = daemon(config | limits | {"sources": [write_images(tmp_path / "a", pictures(12))]})
+    assert run.finish() == 0, run.log
+    assert len(run.predictions()) == 12 and run.predictions()[-1].model_version > 0
+
+
 def test_vidas_branches_are_folded_into_its_export(warmed, tmp_path):
     model, file = warmed["vida"]
     engine, x = Engine(model, configured(adapt__method="vida", adapt__calibration=file)), model.to_images(pictures(8))
@@ -97,3 +110,9 @@ def test_clip_says_what_is_wrong_with_its_class_names(tmp_path, text, cause):
 def test_clip_takes_its_class_names_as_people_save_them(tmp_path, text):
     (file := tmp_path / "labels.csv").write_text(text)
     assert Backbone.load(ModelConfig(name=str(clip_folder()), labels=file)).aliases == [["open"], ["shut"]]
+
+
+def test_clip_with_no_tokenizer_is_refused(tmp_path):
+    folder = shutil.copytree(clip_folder(), tmp_path / "clip", ignore=shutil.ignore_patterns("tokenizer*"))
+    with pytest.raises(UsageError, match="tokenizer"):
+        Backbone.load(ModelConfig(name=str(folder), labels=folder / "labels.txt"))

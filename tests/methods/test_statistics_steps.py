@@ -95,7 +95,7 @@ def test_mecta_forgets_by_the_divergence_and_saves_less_than_tent(convolutional,
     ).mean()
     assert close(stored(method)[0], before.mean + (1 - torch.exp(-distance)) * (batch.mean - before.mean))
     moved = method.student.trained["bn1.weight"] != layer.weight
-    assert moved.sum() == len(moved) - round(0.7 * len(moved))
+    assert moved.sum() == len(moved) - int(0.7 * len(moved))
     ours, tents = (
         graph_bytes(lambda n, m=each: m.logits(x[:n], grad=True)) for each in (method, adapter(convolutional, "tent"))
     )

@@ -57,8 +57,12 @@ def classifier(clip: Any, place: Any, how: dict[str, Any], config: ModelConfig) 
     """And what to add to its `pretrained_cfg`. The text encoder isn't kept."""
     if not config.labels:
         raise UsageError(f"{config.name} is a CLIP model: put the names of your classes in a file, for `model.labels`")
-    names = open_vocabulary(config.labels)
-    wording = Wording(clip, _tokenizer(place, how), names, torch.device("cpu"))
+    if config.checkpoint:
+        raise UsageError(f"a CLIP model's weights come from {config.name}; leave out `model.checkpoint`")
+    names, tokenizer = open_vocabulary(config.labels), _tokenizer(place, how)
+    if len(tokenizer) < clip.config.text_config.vocab_size / 2:  # with no files, transformers makes an empty one
+        raise UsageError(f"{config.name} lacks its tokenizer's files")
+    wording = Wording(clip, tokenizer, names, torch.device("cpu"))
     return ZeroShot(clip, wording(wording.context)), {ORIGIN: (place, how, names)}
 
 
