@@ -92,13 +92,22 @@ class SideBranches(Addition):
 
         def beside(stage: str, _: Tensor, output: Tensor) -> Tensor:
             own = {name.rpartition(".")[2]: w for name, w in weights.items() if name.rpartition(".")[0] == f"+{stage}"}
-            if own and own["gate"].requires_grad and torch.is_grad_enabled():
-                fixed = output.detach()
-                report.append((_joined(last[0].detach(), fixed, own) - fixed).abs().flatten(1).mean(1, keepdim=True))
             last[:] = [_joined(last[0], output, own) if own else output]
+            if own and own["gate"].requires_grad and torch.is_grad_enabled():
+                change = (last[0] - output.detach()).abs().mean()
+                report.append(_reaching_only(list(own.values()), change).expand(len(output), 1))
             return last[0]
 
         return {stage: partial(beside, stage) for stage in self.stages}
+
+
+def _reaching_only(parameters: list[Tensor], loss: Tensor) -> Tensor:
+    """The same loss, with a gradient for these alone. That is taken now, so what it needs isn't kept."""
+    slopes = torch.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+    tangent = torch.stack(
+        [each.flatten() @ slope.flatten() for each, slope in zip(parameters, slopes, strict=True)]
+    ).sum()
+    return loss.detach() + (tangent - tangent.detach())
 
 
 def _joined(x: Tensor, output: Tensor, own: Weights) -> Tensor:

@@ -104,7 +104,7 @@ def test_ecotta_starts_as_the_source_and_steps_its_branches_on_entropy_and_their
         assert (method.student.trained[name] - start[name] + LR * slope).norm() < 0.02 * LR * slope.norm() + 1e-6
 
 
-@pytest.mark.parametrize("architecture", ["resnet18", "mobilenetv3_small_100"])
+@pytest.mark.parametrize("architecture", ["resnet18", "resnet26", "mobilenetv3_small_100"])
 def test_mecta_and_ecotta_keep_less_for_the_backward_pass_than_tent(architecture):
     import timm
 
@@ -116,7 +116,7 @@ def test_mecta_and_ecotta_keep_less_for_the_backward_pass_than_tent(architecture
         method.flops(1, learn=True)  # counted now, and not while measuring
         return footprint.graph_bytes(lambda frames: method.logits(x[:frames], grad=True))
 
-    assert max(kept("mecta"), kept("ecotta")) < 0.85 * kept("tent")
+    assert max(kept("mecta"), kept("ecotta")) < 0.8 * kept("tent")
 
 
 def test_teslas_edits_span_their_published_ranges(x):
