@@ -149,6 +149,8 @@ def sweep(runs: list[Run], out: Path, *, jobs: int = 1, cluster: str | None = No
     if failures:
         raise OttadError("some runs failed, and the same command will try only those again:\n" + "\n".join(failures))
     done = [(run, Result.model_validate_json(file.read_bytes())) for run, file, _ in names if file.exists()]
+    if not done:
+        raise UsageError("none of the sweep's methods suits the model")
     return [(run, result.model_copy(update={"name": run.name})) for run, result in done]
 
 

@@ -213,3 +213,5 @@ def test_a_sweep_of_all_methods_leaves_out_those_that_dont_suit_but_refuses_one_
     assert [row.split()[1] for row in cli(*flags, "all").splitlines()[2:]] == ["neo"]
     with pytest.raises(UsageError, match="`ecotta` needs"):
         cli(*flags, "neo,ecotta")
+    with pytest.raises(UsageError, match="none of the sweep's methods"):
+        cli(*flags, "ecotta", "--set=sweep.only_suited=true")
